@@ -1,0 +1,87 @@
+"""CUDA: every slice on one stream, with an event to sleep on."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from .._transport.cuda import Driver
+from .._vocabulary.errors import DeviceError
+from .._vocabulary.messages import DeviceBuffer
+from .device import PROBE, PROBE_FEEDS, Device, explain
+
+_PROVIDER = "CUDAExecutionProvider"
+_REMEDY = (
+    "install an NVIDIA driver for CUDA 13 and asyncinfer with the [cuda] extra, "
+    "or use device='auto'"
+)
+
+
+class Cuda(Device):
+    is_gpu = True
+
+    def __init__(self, index: int, options: Mapping[str, str]) -> None:
+        super().__init__(options)
+        self.name = f"cuda:{index}"
+        self.memory = ("cuda", index)
+        self._opened: dict[DeviceBuffer, int] = {}
+        try:
+            self._driver = Driver(index)
+            self._began, self._ended = self._driver.event(), self._driver.event()
+            ort.preload_dlls()
+            # Each session would otherwise keep an arena as large as its own activations.
+            arena = ort.OrtMemoryInfo(
+                "Cuda", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, index, ort.OrtMemType.DEFAULT
+            )
+            ort.create_and_register_allocator_v2(_PROVIDER, arena, {}, ort.OrtArenaCfg({}))
+            self.session(PROBE, Path(), 1).run(None, PROBE_FEEDS)
+        except Exception as error:
+            raise DeviceError(
+                f"device {self.name!r} does not load: {explain(error)}; {_REMEDY}"
+            ) from None
+
+    @property
+    def hardware(self) -> str:
+        return repr((super().hardware, self._driver.description))
+
+    def begin(self) -> None:
+        self._driver.record(self._began)
+
+    def finish(self) -> float:
+        self._driver.record(self._ended)
+        return self._driver.sleep_until(self._ended, since=self._began)
+
+    def address(self, buffer: DeviceBuffer) -> int:
+        if buffer not in self._opened:
+            self._opened[buffer] = self._driver.open_shared(buffer)
+        return self._opened[buffer]
+
+    def forget(self, buffer: DeviceBuffer) -> None:
+        if buffer in self._opened:
+            self._driver.close_shared(self._opened.pop(buffer))
+
+    def mirror(self, value: Any, buffer: DeviceBuffer) -> None:
+        size = min(buffer.size, value.tensor_size_in_bytes())
+        self._driver.copy(self.address(buffer), value.data_ptr(), size)
+
+    def _new_run_options(self) -> Any:
+        options = super()._new_run_options()
+        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        return options
+
+    def _create(self, graph: bytes | Path, options: Any) -> Any:
+        settings = {
+            # An exhaustive search would repeat for each new shape, in the middle of a frame.
+            "cudnn_conv_algo_search": "HEURISTIC",
+            **self.options,
+            "device_id": str(self.memory[1]),
+            "user_compute_stream": str(int(self._driver.stream)),
+        }
+        providers = [(_PROVIDER, settings), "CPUExecutionProvider"]
+        session = ort.InferenceSession(graph, options, providers, enable_fallback=0)
+        if session.get_providers()[0] != _PROVIDER:
+            raise DeviceError(
+                "ONNX Runtime fell back to the CPU, so its CUDA libraries are missing"
+            )
+        return session

@@ -1,0 +1,148 @@
+"""What devices share, and the CPU. They differ in making a session, binding, and waiting."""
+
+import functools
+import os
+import platform
+import re
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from .._vocabulary import now_ms
+from .._vocabulary.messages import DeviceBuffer
+
+_LEVELS = ort.GraphOptimizationLevel
+
+# The model y = Neg(x), on one float, serialised: the worker has no `onnx` to build it with.
+PROBE = (
+    b"\x08\x08:2\n\x0b\n\x01x\x12\x01y\x22\x03Neg\x12\x01g"
+    b"Z\x0f\n\x01x\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x01"
+    b"b\x0f\n\x01y\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x01B\x02\x10\x0d"
+)
+PROBE_FEEDS = {"x": np.zeros(1, np.float32)}
+
+
+class Device:
+    name: str
+    is_gpu = False
+    is_software = False
+    cuts_first = False
+    """The provider compiles, so each slice is optimised on its own, after cutting."""
+    memory = ("cpu", 0)
+    """Where tensors stay between slices, as IOBinding names it."""
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        self.options = dict(options)
+        self.host_copies = 0
+        self.run_options = self._new_run_options()
+        self._began_ms = 0.0
+        _share_arena()
+
+    @property
+    def hardware(self) -> str:
+        """What an optimised graph and its timings depend on."""
+        features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+        present = [name for name, has in features.items() if has]
+        return repr((self.name, self.options, ort.__version__, platform.machine(), present))
+
+    def session(self, graph: bytes | Path, folder: Path, threads: int, *, raw: bool = False) -> Any:
+        """Load a graph whose weights lie in `folder`. It is optimised only if `raw`."""
+        options = self._session_options(threads, folder if isinstance(graph, bytes) else None)
+        if not raw and not self.cuts_first:
+            options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL
+        return self._create(graph, options)
+
+    def save(self, graph: bytes | Path, folder: Path, target: Path, *, optimise: bool) -> Any:
+        """Write `graph` to `target`, with weights beside it in the layout that kernels use."""
+        options = self._session_options(1, folder if isinstance(graph, bytes) else None)
+        options.optimized_model_filepath = os.fspath(target)
+        if not optimise:
+            options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL
+        elif self.cuts_first:
+            options.graph_optimization_level = _LEVELS.ORT_ENABLE_BASIC
+        # The name is unique so that a graph can never meet weights that were saved for another.
+        settings = {
+            "optimized_model_external_initializers_file_name": f"{secrets.token_hex(8)}.weights",
+            "optimized_model_external_initializers_min_size_in_bytes": "1024",
+            "save_external_prepacked_constant_initializers": "0" if self.is_gpu else "1",
+        }
+        for key, value in settings.items():
+            options.add_session_config_entry(f"session.{key}", value)
+        return self.surveyor._create(graph, options)
+
+    @property
+    def surveyor(self) -> "Device":
+        """The device on which single nodes are timed."""
+        return self
+
+    def begin(self) -> None:
+        """Start timing the runs that follow."""
+        self._began_ms = now_ms()
+
+    def finish(self) -> float:
+        """Sleep until the runs since `begin` are over, and give the time that they took."""
+        return now_ms() - self._began_ms
+
+    def abort(self) -> None:
+        """From another thread, make the current run fail at its next node."""
+        self.run_options.terminate = True
+
+    # Only CUDA can share its memory with the host, and the host asks no other device to.
+
+    def address(self, buffer: DeviceBuffer) -> int:
+        """Where memory that the host shares lies in this process."""
+        raise NotImplementedError
+
+    def mirror(self, value: Any, buffer: DeviceBuffer) -> None:
+        """Queue a copy of an output into memory that the host shares."""
+        raise NotImplementedError
+
+    def forget(self, buffer: DeviceBuffer) -> None:
+        """Let go of memory that the host shares, if it was ever opened."""
+
+    def _new_run_options(self) -> Any:
+        return ort.RunOptions()
+
+    def _session_options(self, threads: int, folder: Path | None = None) -> Any:
+        options = ort.SessionOptions()
+        if folder is not None:
+            key = "session.model_external_initializers_file_folder_path"
+            options.add_session_config_entry(key, os.fspath(folder))
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        # Left alone, a pool spins for tens of milliseconds after each run, well into the frame.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "200")
+        return options
+
+    def _create(self, graph: bytes | Path, options: Any) -> Any:
+        raise NotImplementedError
+
+
+class Cpu(Device):
+    name = "cpu"
+
+    def _create(self, graph: bytes | Path, options: Any) -> Any:
+        providers = [("CPUExecutionProvider", self.options)]
+        return ort.InferenceSession(graph, options, providers, enable_fallback=0)
+
+
+@functools.cache
+def _share_arena() -> None:
+    """Let each slice reuse the memory that the one before has just freed."""
+    info = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    ort.create_and_register_allocator(info, ort.OrtArenaCfg({}))
+
+
+def explain(error: BaseException) -> str:
+    """An ORT error without its status code, source paths and C++ signatures."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    text = re.sub(r"\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)?(?: \[with .*?\])? ", "", text)
+    return text.strip() or type(error).__name__

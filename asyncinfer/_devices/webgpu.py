@@ -1,0 +1,67 @@
+"""WebGPU, through ONNX Runtime's plug-in: any vendor's GPU."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from .._vocabulary.errors import DeviceError
+from .device import PROBE, PROBE_FEEDS, Device, explain
+
+_PROVIDER = "WebGpuExecutionProvider"
+_REMEDY = "install your GPU's Vulkan, Direct3D 12 or Metal driver, or use device='cpu'"
+
+
+class WebGpu(Device):
+    name = "webgpu"
+    is_gpu = True
+    memory = ("webgpu", 0)
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        super().__init__(options)
+        try:
+            adapters = _adapters()
+        except ImportError:
+            raise DeviceError(
+                "device 'webgpu' needs its plug-in; install asyncinfer with the [webgpu] extra"
+            ) from None
+        if not adapters:
+            raise DeviceError(f"device 'webgpu' found no GPU; {_REMEDY}")
+        self._adapter = adapters[0]
+        hardware = self._adapter.device
+        microsoft_warp = hardware.vendor_id == 0x1414
+        self.is_software = hardware.type != ort.OrtHardwareDeviceType.GPU or microsoft_warp
+        try:
+            self._fence = self.session(PROBE, Path(), 1)
+            self.finish()
+        except Exception as error:
+            raise DeviceError(
+                f"device 'webgpu' does not load: {explain(error)}; {_REMEDY}"
+            ) from None
+
+    @property
+    def hardware(self) -> str:
+        gpu, version = self._adapter.device, self._adapter.ep_metadata["version"]
+        return repr((super().hardware, gpu.vendor_id, gpu.device_id, version))
+
+    def finish(self) -> float:
+        # The provider has no call that waits. The queue is in order, so reading one number does.
+        self._fence.run(None, PROBE_FEEDS)
+        return super().finish()
+
+    def _create(self, graph: bytes | Path, options: Any) -> Any:
+        options.add_provider_for_devices([self._adapter], self.options)
+        session = ort.InferenceSession(graph, options, enable_fallback=0)
+        if session.get_providers()[0] != _PROVIDER:
+            raise DeviceError("ONNX Runtime fell back to the CPU")
+        return session
+
+
+@functools.cache
+def _adapters() -> list[Any]:
+    import onnxruntime_ep_webgpu as plugin
+
+    ort.register_execution_provider_library("webgpu", plugin.get_library_path())
+    return [device for device in ort.get_ep_devices() if device.ep_name == _PROVIDER]

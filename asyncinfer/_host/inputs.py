@@ -1,0 +1,207 @@
+"""Checking the caller's inputs against the model, and taking a copy for the worker."""
+
+import copy
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._transport import tensors
+from .._transport.memory import Arena, release_with
+from .._vocabulary.errors import InputError, LimitError
+from .._vocabulary.limits import MAX_TENSOR_BYTES
+from .._vocabulary.messages import Packed
+from .._vocabulary.plan import Shape, TensorSpec
+
+
+class Placed(NamedTuple):
+    """A tensor that already lies where the worker can read it, for as long as `owner` lives."""
+
+    packed: Packed
+    owner: Any
+
+
+Feeds = tuple[dict[str, Packed], dict[str, Any]]
+"""What to send, and the owners of the shared memory that it points into."""
+
+
+def place(dtype: np.dtype[Any], shape: Shape, arena: Arena) -> Placed:
+    packed, array = tensors.reserve(dtype, shape, arena)
+    release_with(array, arena.free, packed[2])
+    return Placed(packed, array)
+
+
+def size_of(inputs: Any) -> int:
+    """The bytes that a job would hold. Raises if one tensor is past the limit."""
+    if type(inputs) is not np.ndarray:
+        if isinstance(inputs, Mapping):
+            return sum(map(size_of, inputs.values()))
+        inputs = inputs.owner if type(inputs) is Placed else inputs
+    size = int(getattr(inputs, "nbytes", 0))
+    if size > MAX_TENSOR_BYTES:
+        raise LimitError(f"an input has {size:,} bytes, and the limit is {MAX_TENSOR_BYTES:,}")
+    return size
+
+
+def snapshot(inputs: Any, arena: Arena) -> Any:
+    """Copy inputs for a model that has yet to say what it takes."""
+    if isinstance(inputs, Mapping):
+        return {name: snapshot(value, arena) for name, value in inputs.items()}
+    try:
+        if not hasattr(inputs, "__array__"):
+            return copy.deepcopy(inputs)
+        array = np.asarray(inputs)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"an input cannot be read as an array: {error}") from None
+    if array.nbytes <= tensors.INLINE_BYTES or array.dtype.kind not in "biuf":
+        return array.copy()
+    placed = place(array.dtype, array.shape, arena)
+    placed.owner[...] = array
+    return placed
+
+
+class Reader:
+    """Reads the inputs of one model, less any that its stream's state supplies."""
+
+    def __init__(self, specs: Collection[TensorSpec], arena: Arena) -> None:
+        self._specs = {spec.name: spec for spec in specs}
+        self._required = [spec.name for spec in specs if not spec.optional]
+        self._arena = arena
+        self._accepted: dict[str, tuple[np.dtype[Any], Shape, str]] = {}
+        """The last type and shape that each input passed with. Most jobs repeat them."""
+
+    def read(self, inputs: Any) -> Feeds:
+        if (
+            type(inputs) is not np.ndarray
+            and isinstance(inputs, Mapping)
+            and not self._is_map(inputs)
+        ):
+            names = [name for name in self._specs if name in inputs]
+            if len(names) < len(inputs) or not all(name in inputs for name in self._required):
+                raise self._wrong_names(inputs)
+        elif len(names := self._required or list(self._specs)) == 1:
+            inputs = {names[0]: inputs}
+        else:
+            raise InputError(f"the model takes {self._listing()}; give a dict by input name")
+        feeds, owners = {}, {}
+        for name in names:
+            value, accepted = inputs[name], self._accepted.get(name)
+            if not (
+                accepted
+                and type(value) is np.ndarray
+                and value.dtype is accepted[0]
+                and value.shape == accepted[1]
+            ):
+                value = self._convert(self._specs[name], value)
+                if type(value) is Placed:
+                    feeds[name], owners[name] = value
+                    continue
+                if type(value) is not np.ndarray or value.dtype.kind == "O":
+                    feeds[name] = tensors.by_value(value)
+                    continue
+                accepted = self._accepted[name] = value.dtype, value.shape, value.dtype.str
+            if value.nbytes <= tensors.INLINE_BYTES:
+                feeds[name] = accepted[2], accepted[1], value.tobytes()
+            else:
+                feeds[name], owners[name] = place(value.dtype, value.shape, self._arena)
+                owners[name][...] = value
+        return feeds, owners
+
+    def _is_map(self, inputs: Mapping[Any, Any]) -> bool:
+        """Whether this is the value of a model's only input, and not a dict by input name."""
+        specs = list(self._specs.values())
+        return len(specs) == 1 and specs[0].type.startswith("map") and specs[0].name not in inputs
+
+    def _convert(self, spec: TensorSpec, value: Any) -> Any:
+        kind = spec.type.removeprefix("optional(")
+        if value is None and spec.optional:
+            return None
+        if kind.startswith("seq(tensor"):
+            if not isinstance(value, list | tuple):
+                raise InputError(f"input {spec} takes a list of arrays, not {type(value).__name__}")
+            return [np.array(_typed(spec, item), order="C") for item in value]
+        if not kind.startswith("tensor"):
+            return copy.deepcopy(value)
+        if type(value) is Placed:
+            if np.dtype(value.packed[0]).name == spec.dtype:
+                _check_shape(spec, value.packed[1])
+                return value
+            value = value.owner
+        array = _typed(spec, value)
+        _check_shape(spec, array.shape)
+        return array
+
+    def _wrong_names(self, inputs: Mapping[Any, Any]) -> InputError:
+        unknown = [name for name in inputs if name not in self._specs]
+        missing = [name for name in self._required if name not in inputs]
+        problems = [f"unknown input {name!r}" for name in unknown]
+        problems += [f"missing input {name!r}" for name in missing]
+        given = f"given {list(inputs)}, but the model takes {self._listing()}"
+        return InputError(f"{', '.join(problems)}: {given}")
+
+    def _listing(self) -> str:
+        shown = self._required or self._specs
+        return ", ".join(str(self._specs[name]) for name in shown) or "no inputs"
+
+
+def _typed(spec: TensorSpec, value: Any) -> NDArray[Any]:
+    """Cast to the model's type, unless that would change what the numbers mean."""
+    try:
+        array, wanted = np.asarray(value), np.dtype(spec.dtype)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"input {spec} cannot be made from {type(value).__name__}: {error}"
+        ) from None
+    if array.dtype == wanted and wanted.kind != "U":
+        return array
+
+    def refusal(why: str) -> InputError:
+        given = array.dtype.name if array.dtype.kind != "O" else type(value).__name__
+        return InputError(
+            f"input {spec.name!r} is {given}, but the model takes {spec.dtype}; {why}"
+        )
+
+    if wanted.kind == "U":
+        texts = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
+        if not all(isinstance(text, str) for text in texts):
+            raise refusal("give it strings")
+        return np.array([str(text) for text in texts], object).reshape(array.shape)
+    if not array.size:
+        return array.astype(wanted)
+    if array.dtype.kind not in "biuf":
+        raise refusal("give it real numbers")
+    if array.dtype.kind == "f" and wanted.kind in "biu":
+        raise refusal("round the numbers as you mean to, then cast them")
+    if array.dtype.kind in "iu" and array.itemsize <= 2 and wanted.kind == "f":
+        raise refusal(
+            "pixels and samples usually need scaling, so convert them as the model was trained, "
+            f"for example with array.astype(np.{spec.dtype}) / {np.iinfo(array.dtype).max}"
+        )
+    try:
+        with np.errstate(over="raise", invalid="ignore", under="ignore"):
+            result = array.astype(wanted)
+    except FloatingPointError:
+        raise refusal("some values overflow it") from None
+    if array.dtype.kind in "iu" and not np.array_equal(result, array):
+        raise refusal(f"values from {array.min()} to {array.max()} do not all fit it")
+    return result
+
+
+def _check_shape(spec: TensorSpec, shape: Shape) -> None:
+    def fits(sizes: Shape) -> bool:
+        return len(sizes) == len(wanted) and all(
+            size == fixed for size, fixed in zip(sizes, wanted, strict=True) if type(fixed) is int
+        )
+
+    wanted = spec.shape or ()
+    if spec.shape is None or fits(shape) or (not wanted and shape == (1,)):
+        return
+    hint = ""
+    if fits((1, *shape)):
+        hint = "; it lacks the batch axis, so try array[None]"
+    elif len(shape) == 4 and fits((shape[0], shape[3], *shape[1:3])):
+        hint = "; it looks channels-last, so try array.transpose(0, 3, 1, 2)"
+    elif len(shape) == 3 and fits((1, shape[2], *shape[:2])):
+        hint = "; it looks like one channels-last image, so try array.transpose(2, 0, 1)[None]"
+    raise InputError(f"input {spec.name!r} has shape {shape}, but the model takes {wanted}{hint}")

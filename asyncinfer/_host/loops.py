@@ -1,0 +1,197 @@
+"""Waiting under trio, under asyncio and in a plain thread. Neither library is imported here."""
+
+import socket
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+from .._vocabulary.errors import UsageError
+
+
+class Signal:
+    """Happens once, from any thread."""
+
+    __slots__ = ("_callbacks", "_happened")
+
+    def __init__(self) -> None:
+        self._callbacks: list[Callable[[Any], object]] = []
+        self._happened = False
+
+    def _subscribe(self, callback: Callable[[Self], object]) -> None:
+        self._callbacks.append(callback)
+        if self._happened:
+            self._announce()
+
+    def _unsubscribe(self, callback: Callable[[Self], object]) -> None:
+        try:
+            self._callbacks.remove(callback)
+        except ValueError:
+            pass
+
+    def _announce(self) -> None:
+        self._happened = True
+        while self._callbacks:
+            try:
+                callback = self._callbacks.pop(0)
+            except IndexError:  # Another thread took the last one.
+                return
+            try:
+                callback(self)
+            except Exception as error:
+                sys.excepthook(type(error), error, error.__traceback__)
+
+
+def current_task() -> Any:
+    """The trio or asyncio task that is running, if any."""
+    if (lowlevel := sys.modules.get("trio.lowlevel")) and lowlevel.in_trio_task():
+        return lowlevel.current_task()
+    if (asyncio := sys.modules.get("asyncio")) and (loop := asyncio._get_running_loop()):
+        return asyncio.current_task(loop)
+    return None
+
+
+def current_loop() -> "Loop":
+    if (lowlevel := sys.modules.get("trio.lowlevel")) and lowlevel.in_trio_task():
+        kind: type[Loop] = _Trio
+        native = lowlevel.current_trio_token()
+    elif (asyncio := sys.modules.get("asyncio")) and (native := asyncio._get_running_loop()):
+        kind = _Asyncio
+    else:
+        raise UsageError("this must be awaited under trio or asyncio; elsewhere use Job.wait()")
+    loop: Loop | None = getattr(_latest, "loop", None)
+    if loop is None or loop.native is not native:
+        loop = _latest.loop = kind(native)
+    return loop
+
+
+def block_until(signal: Signal, timeout_s: float | None) -> bool:
+    event = threading.Event()
+
+    def wake(_: Signal) -> None:
+        event.set()
+
+    signal._subscribe(wake)
+    try:
+        return event.wait(timeout_s)
+    finally:
+        signal._unsubscribe(wake)
+
+
+_latest = threading.local()
+
+
+class Loop:
+    def __init__(self, native: Any) -> None:
+        self.native = native
+        self.thread = threading.get_ident()
+
+    async def until(self, signal: Signal) -> None:
+        """Wait for `signal`. This is always a checkpoint, and can be cancelled."""
+        raise NotImplementedError
+
+    def soon(self, callback: Callable[[], object]) -> None:
+        """From the loop's own thread, have it call back once the tasks now runnable have run."""
+        raise NotImplementedError
+
+    def watch(self, sock: socket.socket, on_readable: Callable[[], bool]) -> bool:
+        """Call back whenever `sock` has data, until told False. Says whether this loop can."""
+        raise NotImplementedError
+
+
+class _Trio(Loop):
+    def __init__(self, native: Any) -> None:
+        super().__init__(native)
+        self._trio = sys.modules["trio"]
+
+    async def until(self, signal: Signal) -> None:
+        lowlevel = self._trio.lowlevel
+        if signal._happened:
+            await lowlevel.checkpoint()
+            return
+        task, waiting = lowlevel.current_task(), False
+
+        def resume() -> None:
+            nonlocal waiting
+            if waiting:
+                waiting = False
+                lowlevel.reschedule(task)
+
+        def wake(_: Signal) -> None:
+            if waiting and threading.get_ident() == self.thread:
+                resume()
+                return
+            try:
+                self.native.run_sync_soon(resume)
+            except self._trio.RunFinishedError:
+                pass
+
+        def abort(_: object) -> Any:
+            nonlocal waiting
+            waiting = False
+            signal._unsubscribe(wake)
+            return lowlevel.Abort.SUCCEEDED
+
+        signal._subscribe(wake)
+        waiting = True
+        await lowlevel.wait_task_rescheduled(abort)
+
+    def soon(self, callback: Callable[[], object]) -> None:
+        self.native.run_sync_soon(callback)
+
+    def watch(self, sock: socket.socket, on_readable: Callable[[], bool]) -> bool:
+        async def watch_worker() -> None:
+            with own:
+                await self._trio.lowlevel.wait_readable(own)
+                while on_readable():
+                    await self._trio.lowlevel.wait_readable(own)
+
+        own = sock.dup()  # So that no other thread can close it under the loop.
+        self._trio.lowlevel.spawn_system_task(watch_worker)
+        return True
+
+
+class _Asyncio(Loop):
+    async def until(self, signal: Signal) -> None:
+        if signal._happened:
+            await sys.modules["asyncio"].sleep(0)
+            return
+        future = self.native.create_future()
+
+        def resume() -> None:
+            if not future.done():
+                future.set_result(None)
+
+        def wake(_: Signal) -> None:
+            try:
+                if threading.get_ident() == self.thread:
+                    resume()
+                else:
+                    self.native.call_soon_threadsafe(resume)
+            except RuntimeError:  # The loop has been closed.
+                pass
+
+        signal._subscribe(wake)
+        try:
+            await future
+        except BaseException:
+            signal._unsubscribe(wake)
+            raise
+
+    def soon(self, callback: Callable[[], object]) -> None:
+        self.native.call_soon(callback)
+
+    def watch(self, sock: socket.socket, on_readable: Callable[[], bool]) -> bool:
+        def read() -> None:
+            if not on_readable():
+                self.native.remove_reader(own)
+                own.close()
+
+        own = sock.dup()
+        weakref.finalize(read, own.close)  # A loop that is closed just drops its readers.
+        try:
+            self.native.add_reader(own, read)
+        except NotImplementedError:  # Windows' default loop.
+            return False
+        return True

@@ -1,0 +1,35 @@
+"""Whether two runs gave the same answer: bit for bit on the CPU, to rounding on a GPU."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from onnxruntime import OrtValue
+
+from .._devices.stage import to_host
+
+
+def same(expected: Any, actual: Any, *, exact: bool) -> bool:
+    if exact and type(expected) is OrtValue and type(actual) is OrtValue:
+        # As bytes, because numpy cannot hold every element type.
+        return bool(expected.shape() == actual.shape()) and _bytes(expected) == _bytes(actual)
+    expected, actual = to_host(expected), to_host(actual)
+    if isinstance(expected, list):
+        return len(expected) == len(actual) and all(
+            same(a, b, exact=exact) for a, b in zip(expected, actual, strict=True)
+        )
+    if not isinstance(expected, np.ndarray):
+        return repr(expected) == repr(actual)
+    if expected.shape != actual.shape or expected.dtype.kind != "f":
+        return np.array_equal(expected, actual)
+    if exact:
+        return expected.tobytes() == actual.tobytes()
+    tolerance = 1e-2 if expected.dtype == np.float16 else 1e-3
+    scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    return np.allclose(expected, actual, tolerance, tolerance * scale, equal_nan=True)
+
+
+def _bytes(value: Any) -> memoryview:
+    size = value.tensor_size_in_bytes()
+    data = (ctypes.c_char * size).from_address(value.data_ptr()) if size else b""
+    return memoryview(data).cast("B").cast("Q" if size and size % 8 == 0 else "B")

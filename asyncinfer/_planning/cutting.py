@@ -1,0 +1,102 @@
+"""Where to cut: slices just short of the target, parted where few bytes are alive."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from .._vocabulary.plan import Piece, Slice
+from .dataflow import trace
+from .graph import ALIASES, Graph, last_reads
+from .survey import Survey, produced_by
+
+_FULL_ENOUGH = 0.7
+_NEGLIGIBLE = 0.1
+
+
+def choose_cuts(
+    costs_ms: Sequence[float], live_bytes: Sequence[int], legal: Sequence[bool], slice_ms: float
+) -> list[int]:
+    """Give the node counts after which to cut, from 0 to all of them.
+
+    `live_bytes[i]` and `legal[i]` describe the cut ahead of node i. Time is linear in the nodes.
+    """
+    count, spent = len(costs_ms), [0.0, *accumulate(costs_ms)]
+    if slice_ms == 0:
+        return [0, *(index for index in range(1, count) if legal[index]), count]
+    cuts = [0]
+    while spent[count] - spent[start := cuts[-1]] > slice_ms * (1 + _NEGLIGIBLE):
+        fitting, end = [], start + 1
+        while end < count and not (fitting and spent[end] - spent[start] > slice_ms):
+            if legal[end] and spent[end] - spent[start] > slice_ms * _NEGLIGIBLE:
+                fitting.append(end)
+            end += 1
+        if not fitting:
+            break
+        full = [i for i in fitting if spent[i] - spent[start] >= slice_ms * _FULL_ENOUGH]
+        best = min(reversed(full or fitting[-1:]), key=live_bytes.__getitem__)
+        if spent[count] - spent[best] <= slice_ms * _NEGLIGIBLE:
+            break
+        cuts.append(best)
+    return [*cuts, count]
+
+
+def cut(
+    graph: Graph, survey: Survey, slice_ms: float, pieces: Sequence[Piece], *, on_gpu: bool
+) -> tuple[list[Slice], list[bytes]]:
+    """Give each slice, with its cost as surveyed, and its model."""
+    nodes = graph.nodes
+    placed = {piece.name: piece for piece in pieces}
+    kept = set(graph.outputs).difference(placed)
+    live_bytes = _live_bytes(graph, survey, kept)
+    legal = [True, *(slice_ms == 0 or node.op_type not in ALIASES for node in nodes)]
+    if on_gpu:
+        # ORT keeps arithmetic on shapes on the CPU only if it sees where the arithmetic starts.
+        from_data = trace(graph).from_data
+        for index, node in enumerate(nodes):
+            if node.op_type not in ("Shape", "Size") and not from_data.intersection(node.output):
+                legal[index] = False
+    cuts = choose_cuts(survey.costs_ms, live_bytes, legal, slice_ms)
+
+    groups = [nodes[start:end] for start, end in pairwise(cuts)]
+    last = last_reads(groups)
+    dying: list[list[str]] = [[] for _ in groups]
+    for name, index in last.items():
+        if name not in kept and name not in graph.constants and name not in graph.inputs:
+            dying[index].append(name)
+    computed = set(produced_by(nodes))
+    slices, models = [], []
+    for index, (group, (start, end)) in enumerate(zip(groups, pairwise(cuts), strict=True)):
+        made = produced_by(group)
+        outputs = [n for n in made if last.get(n, 0) > index or n in kept or n in placed]
+        if end == len(nodes):  # Inputs and constants may be outputs too.
+            outputs += [name for name in graph.outputs if name not in computed]
+        frees = set(dying[index]).difference(made)
+        frees.update(name for name in made if name in placed and last.get(name, 0) <= index)
+        shares: Counter[str] = Counter()
+        for node, cost_ms in zip(group, survey.costs_ms[start:end], strict=True):
+            shares[node.op_type] += round(cost_ms * 1e6)
+        slices.append(
+            Slice(
+                cost_ms=sum(survey.costs_ms[start:end]),
+                narrow_cost_ms=None,
+                nodes=len(group),
+                operators=tuple(name for name, _ in shares.most_common(3)),
+                cut_bytes=live_bytes[end],
+                frees=tuple(sorted(frees)),
+                pieces=tuple(placed[name] for name in made if name in placed),
+            )
+        )
+        models.append(graph.extract(group, outputs, survey.types))
+    return slices, models
+
+
+def _live_bytes(graph: Graph, survey: Survey, kept: set[str]) -> list[int]:
+    count = len(graph.nodes)
+    last = last_reads([node] for node in graph.nodes)
+    changes = [0] * (count + 2)
+    for index, node in enumerate(graph.nodes):
+        for name in node.output:
+            end = count if name in kept else last.get(name, index)
+            changes[index + 1] += survey.nbytes.get(name, 0)
+            changes[end + 1] -= survey.nbytes.get(name, 0)
+    return list(accumulate(changes))

@@ -1,0 +1,46 @@
+"""Which values, and which shapes, depend on the numbers in a job rather than on its shapes."""
+
+from typing import NamedTuple
+
+from .graph import Graph, reads
+from .rules import ELEMENTWISE, PRODUCTS, ROWWISE, WINDOWED
+
+_SHAPED_BY_SHAPES = ELEMENTWISE | PRODUCTS | ROWWISE | WINDOWED | frozenset({
+    "Concat", "Transpose", "Gather", "GatherElements", "GatherND", "ScatterND", "Einsum",
+    "ConvTranspose", "GlobalAveragePool", "GlobalMaxPool", "InstanceNormalization", "LRN",
+    "GroupNormalization", "BatchNormalization", "DepthToSpace", "SpaceToDepth", "GridSample",
+    "ReorderInput", "ReorderOutput", "Attention", "MultiHeadAttention", "CumSum", "Trilu",
+    "EmbedLayerNormalization", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "ArgMax",
+    "Flatten", "Identity", "Shape", "Size", "RandomNormalLike", "RandomUniformLike",
+})  # fmt: skip
+_SHAPED_BY_LATER_INPUTS = frozenset({
+    "Reshape", "Squeeze", "Unsqueeze", "Expand", "Slice", "Split", "Tile", "Pad", "Resize",
+    "Upsample", "TopK", "ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2",
+    "ReduceProd",
+})  # fmt: skip
+
+
+class Dataflow(NamedTuple):
+    from_data: set[str]
+    """Values that are not just arithmetic on constants and shapes."""
+    unsteady: set[str]
+    """Values whose shape may differ between two jobs of the same input shapes."""
+
+
+def trace(graph: Graph) -> Dataflow:
+    """An operator that is not known here is taken to shape its output by its data."""
+    from_data, unsteady = set(graph.inputs), set(graph.inputs) & set(graph.constants)
+    for node in graph.nodes:
+        names = reads(node)
+        if node.op_type in _SHAPED_BY_SHAPES:
+            deciding = []
+        else:
+            deciding = names[1:] if node.op_type in _SHAPED_BY_LATER_INPUTS else names
+        if unsteady.intersection(names) or from_data.intersection(deciding):
+            unsteady.update(node.output)
+            from_data.update(node.output)
+        elif node.op_type.startswith("Random") or (
+            node.op_type not in ("Shape", "Size") and from_data.intersection(names)
+        ):
+            from_data.update(node.output)
+    return Dataflow(from_data, unsteady)

@@ -1,0 +1,180 @@
+"""Deciding which nodes to compute in bands, and checking each rewrite against the original."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from .._vocabulary.plan import Piece
+from . import columns
+from .bands import Builder, Layout, even_bounds
+from .compare import same
+from .dataflow import trace
+from .graph import Graph, attribute, reads
+from .rules import BLOCKED, WINDOWED, chain_bands, find_rule, reshape_bands
+from .survey import Bench, Survey
+
+OVERSIZE = 1.4
+"""A node of this many slices is split. A shorter one would lose more than the frame gains."""
+_BAND_SHARE = 0.6  # Of a slice, so that slices can be filled evenly.
+_BAND_BYTES_PER_MS = 1 << 20
+_MIN_PRODUCT_ROWS = 16  # Each band reads all the weights, which few rows do not repay.
+
+Rewrite = Callable[[Builder], object]
+
+
+class Split(NamedTuple):
+    graph: Graph
+    pieces: list[Piece]
+    count: int
+    weights: list[Path]
+
+
+def split(
+    graph: Graph, survey: Survey, slice_ms: float, bench: Bench, progress: Callable[[float], None]
+) -> Split | None:
+    """Give a graph for the surveyed shapes alone, or None if no node needs or allows splitting."""
+    if not slice_ms or max(survey.costs_ms) <= slice_ms * OVERSIZE:
+        return None
+    chooser = _Chooser(graph, survey, slice_ms, bench)
+    builder, count = chooser.builder, 0
+    for index, (node, cost_ms) in enumerate(zip(graph.nodes, survey.costs_ms, strict=True)):
+        try:
+            rewrite = chooser.choose(node, cost_ms)
+            verified = rewrite is not None and _preserves(node, rewrite, graph, survey, bench)
+        except Exception:
+            verified = False  # Whatever ORT or the disk refuses, the node can stay as it is.
+        if verified and rewrite is not None:
+            rewrite(builder)
+            count += 1
+        else:
+            builder.keep(node)
+        progress((index + 1) / len(graph.nodes))
+    if not count:
+        return None
+
+    outputs, pieces = [], []
+    for name in graph.outputs:
+        held = builder.banded.get(name)
+        distinct = held and len(set(held.names) - set(outputs) - survey.shapes.keys())
+        if held and distinct == len(held.names) and not bench.device.is_gpu:
+            outputs += held.names
+            starts = zip(held.names, held.bounds, strict=False)
+            pieces += [Piece(n, name, survey.shapes[name], held.layout.axis, s) for n, s in starts]
+        else:
+            outputs.append(builder.whole(name))
+    return Split(graph.rewritten(builder.nodes, outputs), pieces, count, chooser.weights)
+
+
+class _Chooser:
+    def __init__(self, graph: Graph, survey: Survey, slice_ms: float, bench: Bench) -> None:
+        self.builder = Builder(graph, survey.shapes)
+        self.weights: list[Path] = []
+        self._graph, self._survey, self._slice_ms, self._bench = graph, survey, slice_ms, bench
+        self._unsteady = trace(graph).unsteady
+        self._band_bytes = slice_ms * _BAND_BYTES_PER_MS * (64 if bench.device.is_gpu else 1)
+        self._block = _probe_block(graph, bench)
+        self._blocked: set[str] = set()
+
+    def choose(self, node: NodeProto, cost_ms: float) -> Rewrite | None:
+        shapes, nbytes = self._survey.shapes, self._survey.nbytes
+        names = [name for name in (*reads(node), *node.output) if name]
+        inherits = node.domain != BLOCKED and not self._blocked.isdisjoint(node.input)
+        if inherits or (node.domain == BLOCKED and node.op_type != "ReorderOutput"):
+            self._blocked.update(node.output)
+        if self._unsteady.intersection(names) or not all(name in shapes for name in names):
+            return None
+        arriving = [name for name in node.input if name in self.builder.banded]
+        held = self.builder.banded[max(arriving, key=nbytes.__getitem__)] if arriving else None
+        largest = max(nbytes.get(name, 0) for name in names)
+        # Carrying bands on saves putting a large tensor together, which would itself be oversize.
+        if cost_ms <= self._slice_ms * OVERSIZE and not (held and largest > self._band_bytes):
+            return None
+
+        if node.op_type == "Reshape":
+            if held is None or held.layout.block > 1:
+                return None
+            return lambda builder: reshape_bands(builder, node, held.layout.axis, held.bounds)
+        output = shapes[node.output[0]]
+        if node.op_type == "Concat" and not inherits:
+            axis = attribute(node, "axis") % len(output)
+            if held is None or held.layout == Layout(axis):
+                each = [self._own_bounds(name, axis) for name in node.input]
+                return lambda builder: chain_bands(builder, node, axis, each)
+
+        offered = Layout(2, self._block) if inherits and len(output) == 4 else None
+        if held and (node.op_type == "Transpose" or len(shapes[arriving[0]]) == len(output)):
+            offered = held.layout
+        rule = find_rule(node, shapes, offered, self._block)
+        count = max(cost_ms / (self._slice_ms * _BAND_SHARE), largest / self._band_bytes, 2)
+        count = 2 ** math.ceil(math.log2(count))  # So that neighbouring layers' bounds meet.
+        rows = output[rule.output.axis] if rule else 0
+        if rows < count * _MIN_PRODUCT_ROWS and columns.can_split(node, self._graph):
+            if cost_ms <= self._slice_ms * OVERSIZE:
+                return None
+            blocks = columns.ColumnBlocks(node, count, self._graph, self._survey, self._bench)
+            self.weights += blocks.files
+            return blocks.apply
+        if rule is None or rows < 2:
+            return None
+
+        bounds = even_bounds(rows, count)
+        if node.domain == BLOCKED and node.op_type == "Upsample":
+            scale = attribute(node, "scales")[2]
+            bounds = [bound * scale for bound in even_bounds(rows // scale, count)]
+        elif held and held.layout in rule.inputs.values() and held.bounds[-1] == rows:
+            copies_anyway = node.op_type in WINDOWED and rule.reach(1, 2)[:2] != (1, 2)
+            if not copies_anyway and cost_ms / len(held.names) <= self._slice_ms:
+                bounds = held.bounds
+        return lambda builder: rule.apply(builder, node, bounds)
+
+    def _own_bounds(self, name: str, axis: int) -> list[int]:
+        held = self.builder.banded.get(name)
+        if held and held.layout == Layout(axis):
+            return held.bounds
+        count = math.ceil(self._survey.nbytes.get(name, 1) / self._band_bytes)
+        return even_bounds(self._survey.shapes[name][axis], count)
+
+
+def _preserves(
+    node: NodeProto, rewrite: Rewrite, graph: Graph, survey: Survey, bench: Bench
+) -> bool:
+    """Try a rewrite on random numbers, which cannot hide a fault as a black frame could."""
+    builder = Builder(graph, survey.shapes)
+    if rewrite(builder) is False:
+        return False
+    outputs = [builder.whole(name) for name in node.output if name]
+    feeds = {name: _made_up(name, survey) for name in reads(node) if name not in graph.constants}
+    results = []
+    for nodes in ([node], builder.nodes):
+        results.append(values := dict(feeds))
+        bench.time(bench.stage(graph.extract(nodes, outputs, survey.types), outputs), values)
+    exact = not bench.device.is_gpu
+    return all(same(results[0][name], results[1][name], exact=exact) for name in outputs)
+
+
+def _made_up(name: str, survey: Survey) -> Any:
+    if name in survey.samples:
+        return survey.samples[name]
+    dtype = helper.tensor_dtype_to_np_dtype(survey.types[name].tensor_type.elem_type)
+    random, shape = np.random.default_rng(list(name.encode())), survey.shapes[name]
+    if dtype.kind == "f":
+        return (random.random(shape, np.float32) * 2 - 0.5).astype(dtype, copy=False)
+    return random.integers(
+        0 if dtype.kind == "b" else 1, 2 if dtype.kind == "b" else 99, shape, dtype
+    )
+
+
+def _probe_block(graph: Graph, bench: Bench) -> int:
+    """The processor decides the block size. ReorderInput shows it, by padding channels up to it."""
+    if all(node.domain != BLOCKED for node in graph.nodes):
+        return 1
+    source, target = "asyncinfer:plain", "asyncinfer:blocked"
+    node = helper.make_node("ReorderInput", [source], [target], domain=BLOCKED)
+    values: dict[str, Any] = {source: np.zeros((1, 4, 1, 1), np.float32)}
+    types = {source: helper.make_tensor_type_proto(1, [1, 4, 1, 1])}
+    bench.stage(graph.extract([node], [target], types)).run(values)
+    return int(values[target].shape()[1])

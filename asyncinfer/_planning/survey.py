@@ -1,0 +1,115 @@
+"""Run a graph one node at a time, to learn what each costs and what it makes.
+
+ONNX's shape inference cannot see through ORT's fused operators, and ORT's profiler times only
+the launch of GPU work. Running each node as a model of its own answers both, on any device.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TypeProto
+from onnxruntime import OrtValue
+
+from .._devices import Device, Stage
+from .._devices.device import PROBE, PROBE_FEEDS
+from .._vocabulary.plan import Shape
+from .graph import ALIASES, Graph, last_reads, parse_type, reads
+
+_SAMPLE_BYTES = 1024
+_NODE_FLOOR_MS = 0.002
+
+
+@dataclass
+class Survey:
+    costs_ms: list[float] = field(default_factory=list)
+    types: dict[str, TypeProto] = field(default_factory=dict)
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    nbytes: dict[str, int] = field(default_factory=dict)
+    samples: dict[str, Any] = field(default_factory=dict)
+    """Small values, such as shapes and scales, which cannot be made up."""
+
+    def note(self, name: str, value: Any) -> None:
+        if type(value) is OrtValue:
+            self.shapes[name], self.nbytes[name] = (
+                tuple(value.shape()),
+                value.tensor_size_in_bytes(),
+            )
+        elif type(value) is np.ndarray:
+            self.shapes[name], self.nbytes[name] = value.shape, value.nbytes
+        if self.nbytes.get(name, 0) <= _SAMPLE_BYTES:
+            self.samples[name] = value
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Somewhere to run parts of one model."""
+
+    device: Device
+    folder: Path
+    threads: int
+
+    def stage(self, graph: bytes, to_host: Sequence[str] = (), threads: int = 0) -> Stage:
+        session = self.device.session(graph, self.folder, threads or self.threads)
+        return Stage(self.device, session, to_host)
+
+    def time(self, stage: Stage, values: dict[str, Any], repeats: int = 1) -> float:
+        self.device.begin()
+        for _ in range(repeats):
+            stage.run(values)
+        return self.device.finish()
+
+    def overhead_ms(self) -> float:
+        """What running and waiting cost when there is nothing to compute."""
+        probe = self.stage(PROBE)
+        return min(self.time(probe, dict(PROBE_FEEDS)) for _ in range(5))
+
+    @contextmanager
+    def limited(self, seconds: float) -> Iterator[None]:
+        timer = threading.Timer(seconds, self.device.abort)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+            self.device.run_options.terminate = False
+
+
+def survey(
+    graph: Graph, feeds: dict[str, Any], bench: Bench, progress: Callable[[float], None]
+) -> Survey:
+    result, values = Survey(), dict(feeds)
+    result.shapes |= {name: tuple(tensor.dims) for name, tensor in graph.constants.items()}
+    for name, value in feeds.items():
+        result.types[name] = graph.inputs[name].type
+        result.note(name, value)
+    last = last_reads([node] for node in graph.nodes)
+    overhead_ms = bench.overhead_ms()
+    repeats = 4 if bench.device.is_gpu else 1  # One kernel is lost in the noise of one wait.
+    for index, node in enumerate(graph.nodes):
+        outputs = [name for name in node.output if name]
+        stage = bench.stage(graph.extract([node], outputs, result.types))
+        cost_ms = bench.time(stage, values)
+        if node.op_type in ALIASES:
+            cost_ms = 0
+        else:
+            trials = [bench.time(stage, values, repeats) for _ in range(1 if cost_ms > 10 else 2)]
+            cost_ms = min(cost_ms, (min(trials) - overhead_ms) / repeats)
+        result.costs_ms.append(max(cost_ms, _NODE_FLOOR_MS))
+        for arg in stage.session.get_outputs():
+            result.types[arg.name] = parse_type(arg.type)
+            result.note(arg.name, values[arg.name])
+        for name in (*reads(node), *outputs):
+            if last.get(name, index) == index:
+                values.pop(name, None)
+        progress((index + 1) / len(graph.nodes))
+    return result
+
+
+def produced_by(nodes: Iterable[NodeProto]) -> list[str]:
+    return [name for node in nodes for name in node.output if name]

@@ -1,0 +1,31 @@
+"""Starting the worker and the planner."""
+
+import os
+import socket
+import subprocess
+import sys
+from typing import IO
+
+from . import system
+
+ROLE = "ASYNCINFER_CHILD"
+"""Names the module that a child runs. A frozen application's start-up hook reads it."""
+
+
+def start(module: str, sock: socket.socket, log: IO[bytes] | None) -> subprocess.Popen[bytes]:
+    """Run `module` in a new process that talks over `sock`, and close this end of it."""
+    env = os.environ | {
+        ROLE: module,
+        "ORT_DISABLE_TELEMETRY": "1",
+        "OPENBLAS_NUM_THREADS": "1",  # numpy's own pool would only spin at start-up.
+    }
+    command = [sys.executable]
+    if not getattr(sys, "frozen", False):
+        # The child finds what the host finds, but a script's neighbours must not shadow it.
+        home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+        script_folder = os.path.dirname(os.path.realpath((sys.argv or [""])[0]))
+        paths = [p for p in map(str, sys.path) if p not in ("", script_folder, os.getcwd())]
+        env["PYTHONPATH"] = os.pathsep.join(paths if home in paths else [*paths, home])
+        command += ["-P", "-m", module]
+    with sock:
+        return system.start(command, env, sock, log)

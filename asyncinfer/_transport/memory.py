@@ -1,0 +1,109 @@
+"""Shared memory, handed out in blocks."""
+
+import mmap
+import os
+import threading
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .._vocabulary.errors import ClosedError
+from .._vocabulary.messages import Block
+from . import system
+
+_FIRST_SEGMENT_BYTES = 32 << 20
+_LARGEST_GROWTH_BYTES = 1 << 30
+_WARM_BYTES = 256 << 20
+_GRAIN = 1 << 14  # The largest page size in use.
+
+
+class Segment:
+    def __init__(self, size: int) -> None:
+        self.memory, self.descriptor, self.name = system.create_memory(size)
+        if self.descriptor is not None:
+            weakref.finalize(self, os.close, self.descriptor)
+
+
+class Arena:
+    """Memory that this process writes and its peer reads. Safe from any thread.
+
+    Blocks come in a few sizes and are reused newest first, so a steady flow of tensors touches
+    no new pages. Segments double in size, so their descriptors stay few.
+    """
+
+    def __init__(self) -> None:
+        self.segments: list[Segment] = []
+        self._used = 0
+        self._is_closed = False
+        self._lock = threading.Lock()
+        self._warm: defaultdict[int, deque[Block]] = defaultdict(deque)
+        self._cold: defaultdict[int, deque[Block]] = defaultdict(deque)
+
+    def allocate(self, nbytes: int) -> tuple[mmap.mmap, Block]:
+        step = max(_GRAIN, 1 << max(0, nbytes.bit_length() - 3))
+        size = max(1, -(-nbytes // step)) * step
+        with self._lock:
+            if self._is_closed:
+                raise ClosedError("the runtime is closed")
+            if free := self._warm[size] or self._cold[size]:
+                block = free.pop()
+                return self.segments[block[0]].memory, block
+            if not self.segments or self._used + size > len(self.segments[-1].memory):
+                growth = min(_FIRST_SEGMENT_BYTES << len(self.segments), _LARGEST_GROWTH_BYTES)
+                self.segments.append(Segment(max(size, growth)))
+                self._used = 0
+            self._used += size
+            return self.segments[-1].memory, (len(self.segments) - 1, self._used - size, size)
+
+    def free(self, block: Block) -> None:
+        """Takes no lock, because the garbage collector calls it from anywhere."""
+        self._warm[block[2]].append(block)
+
+    def close(self) -> None:
+        """Let go of the memory. Arrays that lie in it keep their own segment alive."""
+        with self._lock:
+            self.segments = []
+            self._is_closed = True
+
+    def trim(self) -> None:
+        """Return the pages that a burst left behind."""
+        while True:
+            with self._lock:
+                spare = {size: size * len(blocks) for size, blocks in self._warm.items()}
+                if sum(spare.values()) <= _WARM_BYTES:
+                    return
+                block = self._warm[max(spare, key=spare.__getitem__)].popleft()
+            system.discard_pages(self.segments[block[0]].memory, block[1], block[2])
+            with self._lock:
+                self._cold[block[2]].append(block)
+
+
+def view(memory: mmap.mmap, block: Block, dtype: DTypeLike, shape: tuple[int, ...]) -> NDArray[Any]:
+    return np.ndarray(shape, dtype, memory, block[1])
+
+
+_forks = [0]
+
+
+def release_with(array: NDArray[Any], release: Callable[[Block], None], block: Block) -> None:
+    """Call `release(block)` once `array` and every view of it are gone."""
+    forks = _forks[0]
+
+    def finish() -> None:
+        # A forked child has the same pages, and may still be reading its copy of the array.
+        if forks == _forks[0]:
+            release(block)
+
+    weakref.finalize(array, finish).atexit = False
+
+
+def _count_fork() -> None:
+    _forks[0] += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork)

@@ -1,0 +1,162 @@
+"""All that differs between Linux, macOS and Windows."""
+
+import ctypes
+import mmap
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from array import array
+from collections.abc import Iterator
+from typing import IO
+
+_READ_BYTES = 1 << 16
+
+if sys.platform == "win32":
+    _JOB_LIMITS_BYTES, _JOB_FLAGS_OFFSET, _KILL_ON_JOB_CLOSE = 144, 16, 0x2000
+
+    def create_memory(size: int) -> tuple[mmap.mmap, int | None, str]:
+        """Make shared memory that dies with its last user. Gives its descriptor, or its name."""
+        name = f"Local\\asyncinfer-{os.urandom(16).hex()}"
+        return mmap.mmap(-1, size, tagname=name), None, name
+
+    def open_memory(size: int, name: str, descriptors: list[int]) -> mmap.mmap:
+        return mmap.mmap(-1, size, tagname=name)
+
+    def send(
+        sock: socket.socket, data: bytes | memoryview, descriptors: list[int]
+    ) -> Iterator[int]:
+        """Send once the result is iterated, and yield how many bytes went."""
+        return map(sock.send, [data])
+
+    def receive(sock: socket.socket, descriptors: list[int]) -> bytes:
+        return sock.recv(_READ_BYTES)
+
+    def start(
+        command: list[str], env: dict[str, str], sock: socket.socket, log: IO[bytes] | None
+    ) -> subprocess.Popen[bytes]:
+        """Start a child that inherits `sock`. One with a log of its own leads a process group."""
+        flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
+        if sys.executable != sys._base_executable:  # type: ignore[attr-defined]
+            # A virtual environment's python.exe only launches the real one, under another pid.
+            env = env | {"__PYVENV_LAUNCHER__": sys.executable}
+            command = [sys._base_executable, *command[1:]]  # type: ignore[attr-defined]
+        child = subprocess.Popen(
+            command, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log, creationflags=flags
+        )
+        assert child.stdin is not None
+        with child.stdin:
+            child.stdin.write(sock.share(child.pid))
+        return child
+
+    def inherited_socket() -> socket.socket:
+        # A job object that dies with this process takes its children along.
+        kernel = ctypes.windll.kernel32
+        kernel.CreateJobObjectW.restype = ctypes.c_void_p
+        job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
+        limits = ctypes.create_string_buffer(_JOB_LIMITS_BYTES)
+        ctypes.c_uint32.from_buffer(limits, _JOB_FLAGS_OFFSET).value = _KILL_ON_JOB_CLOSE
+        kernel.SetInformationJobObject(job, 9, limits, _JOB_LIMITS_BYTES)
+        kernel.AssignProcessToJobObject(job, ctypes.c_void_p(-1))
+        with open(0, "rb", closefd=False) as pipe:
+            return socket.fromshare(pipe.read())
+
+    def kill_group(child: subprocess.Popen[bytes]) -> None:
+        child.kill()
+
+    def lower_thread(*, idle: bool) -> None:
+        """Lower this thread's priority for good: a little, or to use idle time only."""
+        ctypes.windll.kernel32.SetThreadPriority(ctypes.c_void_p(-2), -15 if idle else -1)
+
+    def is_private(path: os.PathLike[str]) -> bool:
+        return True  # The default cache lies in the user's profile and inherits its access list.
+
+else:
+
+    def create_memory(size: int) -> tuple[mmap.mmap, int | None, str]:
+        """Make shared memory that dies with its last user. Gives its descriptor, or its name."""
+        if sys.platform == "linux":
+            descriptor = os.memfd_create("asyncinfer")  # Not bound by the size of /dev/shm.
+        else:
+            import tempfile
+
+            with tempfile.TemporaryFile() as file:
+                descriptor = os.dup(file.fileno())
+        os.ftruncate(descriptor, size)
+        return mmap.mmap(descriptor, size), descriptor, ""
+
+    def open_memory(size: int, name: str, descriptors: list[int]) -> mmap.mmap:
+        with open(descriptors.pop(0), "r+b", buffering=0) as file:
+            return mmap.mmap(file.fileno(), size)
+
+    # Hosts may have restored SIGPIPE's default action, which a dead worker would trigger.
+    _SEND_FLAGS = [getattr(socket, "MSG_NOSIGNAL", 0)]
+
+    def send(
+        sock: socket.socket, data: bytes | memoryview, descriptors: list[int]
+    ) -> Iterator[int]:
+        """Send once the result is iterated, and yield how many bytes went."""
+        if not descriptors:
+            return map(sock.send, [data], _SEND_FLAGS)
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))]
+        return map(sock.sendmsg, [[data]], [rights], _SEND_FLAGS)
+
+    def receive(sock: socket.socket, descriptors: list[int]) -> bytes:
+        data, controls, _, _ = sock.recvmsg(_READ_BYTES, 1024)
+        for _, _, rights in controls:
+            descriptors += array("i", rights)
+        return data
+
+    def start(
+        command: list[str], env: dict[str, str], sock: socket.socket, log: IO[bytes] | None
+    ) -> subprocess.Popen[bytes]:
+        """Start a child that inherits `sock`. One with a log of its own leads a process group."""
+        # A group shields it from Ctrl-C. A session would too, but Linux shares the processor
+        # evenly between sessions, which undoes low priority.
+        group = None if log is None else 0
+        return subprocess.Popen(
+            command, env=env, stdin=sock.fileno(), stdout=log, stderr=log, process_group=group
+        )
+
+    def inherited_socket() -> socket.socket:
+        return socket.socket(fileno=0)
+
+    def kill_group(child: subprocess.Popen[bytes]) -> None:
+        try:
+            os.killpg(child.pid, signal.SIGKILL)
+        except (ProcessLookupError, PermissionError):  # macOS gives the latter for zombies.
+            pass
+
+    def lower_thread(*, idle: bool) -> None:
+        """Lower this thread's priority for good: a little, or to use idle time only."""
+        if sys.platform != "linux":
+            background, utility = 0x09, 0x11
+            ctypes.CDLL(None).pthread_set_qos_class_self_np(background if idle else utility, 0)
+        elif idle:
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        else:
+            thread = threading.get_native_id()
+            os.setpriority(os.PRIO_PROCESS, thread, os.getpriority(os.PRIO_PROCESS, thread) + 10)
+
+    def is_private(path: os.PathLike[str]) -> bool:
+        status = os.lstat(path)
+        return status.st_uid == os.geteuid() and not status.st_mode & 0o077
+
+
+def discard_pages(memory: mmap.mmap, offset: int, size: int) -> None:
+    """Give a range of shared memory back to the system, where that can be done."""
+    if sys.platform == "linux":
+        memory.madvise(mmap.MADV_REMOVE, offset, size)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code:#x}" if code > 255 else f"exited with status {code}"
+    cause = "; the system does this when memory runs out" if code == -9 else ""
+    return f"was killed by signal {-code} ({signal.strsignal(-code)}{cause})"

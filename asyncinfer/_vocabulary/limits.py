@@ -1,0 +1,13 @@
+"""The stated limits, in one place. docs/limits.md explains them."""
+
+GIB = 1 << 30
+
+MAX_PENDING = 1024
+MAX_PENDING_BYTES = 8 * GIB
+MAX_TENSOR_BYTES = 4 * GIB
+MAX_CACHE_BYTES = 20 * GIB
+MAX_NODES = 50_000
+MAX_PLANS = 8
+MAX_RESTARTS = 5
+RESTART_WINDOW_S = 60.0
+HANG_TIMEOUT_S = 10.0

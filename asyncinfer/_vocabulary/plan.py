@@ -1,0 +1,152 @@
+"""What is known about a model: what it takes and gives, and how it is cut."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple, Self
+
+Shape = tuple[int, ...]
+Shapes = tuple[tuple[str, Shape], ...]
+"""The shapes of one job's inputs, by name."""
+
+DEFAULT_SLICE_MS = 2.0
+
+_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "str"}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input or output of a model."""
+
+    name: str
+    type: str
+    """As ONNX writes it: `tensor(float)`, `seq(tensor(int64))`."""
+    shape: tuple[int | str | None, ...] | None
+    """A string or None stands for a dynamic size. The whole is None if the rank is unknown."""
+    optional: bool = False
+
+    @property
+    def dtype(self) -> str:
+        """The numpy name of the element type."""
+        element = self.type.rpartition("(")[2].rstrip(")")
+        return _NUMPY_NAMES.get(element, element)
+
+    @property
+    def is_static(self) -> bool:
+        return self.shape is not None and all(isinstance(size, int) for size in self.shape)
+
+    def __str__(self) -> str:
+        kind = self.dtype if self.type.startswith("tensor") else self.type
+        sizes = ", ".join("?" if size is None else str(size) for size in self.shape or ())
+        return f"{self.name!r} {kind}[{'...' if self.shape is None else sizes}]"
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        def specs(key: str) -> tuple[TensorSpec, ...]:
+            return tuple(TensorSpec(**_tupled(spec)) for spec in data[key])
+
+        return cls(specs("inputs"), specs("outputs"))
+
+
+class Piece(NamedTuple):
+    """A band of a model output, copied into place by the slice that computes it."""
+
+    name: str
+    output: str
+    output_shape: Shape
+    axis: int
+    start: int
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A run of nodes that is executed without interruption."""
+
+    cost_ms: float
+    narrow_cost_ms: float | None
+    """The cost on one thread; None where one thread would round differently."""
+    nodes: int
+    operators: tuple[str, ...]
+    """The operators that take the most time, dearest first."""
+    cut_bytes: int
+    """Bytes alive at the cut that follows."""
+    frees: tuple[str, ...] = ()
+    pieces: tuple[Piece, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a model is cut for one device, and what each slice cost while planning."""
+
+    device: str
+    slice_ms: float
+    slices: tuple[Slice, ...]
+    whole_ms: float
+    threads: int
+    shapes: Shapes
+    """The input shapes that it was timed with."""
+    split_nodes: int = 0
+    """Nodes computed in bands. A plan that has any serves `shapes` only."""
+    oversized: tuple[tuple[str, str, float], ...] = ()
+    """Name, operator and milliseconds of each node that is longer than a slice and stays whole."""
+    reason: str | None = None
+    """Why the model runs whole, if it cannot be cut."""
+    provisional: bool = False
+    """It was timed under load, and is timed again when the machine is quiet."""
+
+    @property
+    def cost_ms(self) -> float:
+        return sum(part.cost_ms for part in self.slices)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        data = json.loads(text)
+        slices = tuple(
+            Slice(**_tupled(part) | {"pieces": tuple(Piece(*_tupled(p)) for p in part["pieces"])})
+            for part in data.pop("slices")
+        )
+        return cls(slices=slices, **_tupled(data))
+
+    def __str__(self) -> str:
+        lines = [f"{'slice':>5} {'ms':>7} {'nodes':>6} {'bytes at cut':>13}  operators"]
+        lines += [
+            f"{index:5} {part.cost_ms:7.2f} {part.nodes:6} {part.cut_bytes:13,}  "
+            + ", ".join(part.operators)
+            for index, part in enumerate(self.slices)
+        ]
+        lines.append(
+            f"{len(self.slices)} slices on {self.device}: {self.cost_ms:.1f} ms, "
+            f"against {self.whole_ms:.1f} ms whole"
+        )
+        if self.split_nodes:
+            lines.append(f"{self.split_nodes} nodes are computed in bands")
+        lines += [
+            f"node {name!r} ({operator}) takes {ms:.1f} ms and needs a gap that long"
+            for name, operator, ms in self.oversized
+        ]
+        if self.reason:
+            lines.append(f"the model runs whole: {self.reason}")
+        if self.provisional:
+            lines.append("timed under load; it is timed again when the machine is quiet")
+        return "\n".join(lines)
+
+
+def element_count(shapes: Shapes) -> int:
+    """How large a job is, for comparing one set of shapes with another."""
+    return max(1, sum(math.prod(shape) for _, shape in shapes))
+
+
+def _tupled(data: Any) -> Any:
+    """Undo JSON's turning of tuples into lists."""
+    if isinstance(data, dict):
+        return {key: _tupled(value) for key, value in data.items()}
+    return tuple(map(_tupled, data)) if isinstance(data, list) else data

@@ -1,0 +1,75 @@
+"""Frozen snapshots that the public classes hand out."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Phase = Literal["starting", "optimising", "planning", "warming", "ready", "failed", "unloaded"]
+Mode = Literal["no frames", "gaps only", "overlap"]
+
+
+@dataclass(frozen=True)
+class Status:
+    """How far a model has loaded."""
+
+    phase: Phase
+    progress: float
+    """From 0 to 1, over all phases."""
+    spent_ms: tuple[tuple[str, float], ...] = ()
+    """Where start-up time has gone so far, step by step."""
+    error: Exception | None = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Where a job's time went. The parts add up to `total_ms`."""
+
+    gpu_wait_ms: float
+    """From `Capture.request` until the GPU was seen to have drawn and delivered the frame."""
+    transfer_ms: float
+    """Copying inputs and outputs, and handing the result to the host."""
+    queue_ms: float
+    """Behind loading and other jobs."""
+    gap_wait_ms: float
+    """Held back for the sake of frames."""
+    compute_ms: float
+    total_ms: float
+    start_ms: float
+    """From submission until the first slice began."""
+    slices: int
+    """Slices run; 1 when the model ran whole."""
+    batch: int
+    """Jobs that shared the run."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Counts since the runtime began: submitted = pending + done + dropped + cancelled + failed."""
+
+    submitted: int
+    pending: int
+    done: int
+    dropped: int
+    cancelled: int
+    failed: int
+    pending_bytes: int
+    frames: int
+    late_frames: int
+    period_ms: float | None
+    mode: Mode
+    slices: int
+    compute_ms: float
+    host_copies: int
+    """Tensors that crossed between a GPU and host memory from one slice to the next."""
+    gl_path: str | None
+    """How `Capture` and `Upload` move pixels: "pbo" or "cuda"; None before either is used."""
+    restarts: int
+    worker_pid: int | None
+
+
+class Span(NamedTuple):
+    """One bar of a timeline."""
+
+    track: str
+    name: str
+    start_ms: float
+    end_ms: float

@@ -1,0 +1,298 @@
+"""The worker's loop: read messages, ask the scheduler, run what it grants.
+
+A thread cannot raise its priority again, and ORT's pools inherit the priority of the thread that
+made them. So there are two lanes, one normal and one polite, and the loop moves to whichever the
+next grant needs. A third thread, the steward, reads the mail while a run takes long.
+
+One lock guards everything. It is let go only to compute and to wait.
+"""
+
+import math
+import os
+import select
+import shutil
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from .._devices import Device
+from .._planning.cache import Cache
+from .._scheduling import Form, Grant, Scheduler, Wait
+from .._transport import board, system, tensors
+from .._transport.channel import Bell, Channel
+from .._transport.memory import Arena
+from .._vocabulary import messages, now_ms
+from .._vocabulary.errors import ClosedError, Error
+from .._vocabulary.plan import Shapes
+from .._vocabulary.records import Span
+from .jobs import Jobs
+from .loader import Loader
+from .models import EntryGone, Model
+from .planner_process import PlannerProcess
+from .runs import Run
+
+_TICK_S = 0.05
+_QUIET_MS = 1000.0
+
+
+class Worker:
+    def __init__(
+        self, channel: Channel, arena: Arena, device: Device, config: messages.Configure
+    ) -> None:
+        assert config.threads
+        self.cache = Cache(config, device.hardware, config.threads)
+        self.planner = PlannerProcess(config, self._pace_planner)
+        self._channel, self._arena, self._device, self._config = channel, arena, device, config
+        self._threads = config.threads
+        self._board = board.Board(channel.peer_memory[config.board[0]], config.board)
+        self._scheduler = Scheduler(
+            fps=config.fps, budget_ms=config.budget_ms, on_gpu=device.is_gpu
+        )
+        self._jobs = Jobs(channel, arena, self._scheduler)
+        self._lock = threading.Lock()
+        self._turns = {polite: threading.Condition(self._lock) for polite in (False, True)}
+        self._polite = False
+        self._grant: Grant | None = None
+        self._bell = Bell()
+        self._busy_ms = now_ms()
+        self._spans: list[Span] | None = [] if config.timeline else None
+
+    def serve(self, early: list[Any]) -> NoReturn:
+        with self._lock:
+            self.tell(messages.Started(self._device.name))
+            self._handle(early)
+        for duty in (self._steward, lambda: self._lane(polite=True)):
+            threading.Thread(target=self._guarded, args=[duty], daemon=True).start()
+        self._guarded(lambda: self._lane(polite=False))
+
+    # What loaders call.
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with self._lock:
+            yield
+            self._channel.flush()
+        self._bell.ring()
+
+    def tell(self, message: tuple[Any, ...]) -> None:
+        self._channel.post(message)
+
+    def changed(self, model: Model, *, unplannable: Shapes | None = None) -> None:
+        self._scheduler.chore_ended()
+        if not model.is_unloaded:
+            self._jobs.model_changed(model, unplannable)
+
+    def refuse(self, model: Model, error: Error) -> None:
+        self.tell(messages.Refused(model.load.model, error))
+        self._unload(model.load.model, error)
+
+    def warm(self, model: Model, feeds: dict[str, Any], then: Callable[[], None]) -> None:
+        if not model.is_unloaded:
+            self._jobs.warm(model, feeds, then)
+
+    # The loop.
+
+    def _lane(self, polite: bool) -> None:
+        if polite:
+            system.lower_thread(idle=True)
+        with self._lock:
+            while True:
+                while self._polite is not polite:
+                    self._turns[polite].wait()
+                if self._grant is None:
+                    self._decide()
+                elif self._grant.polite is polite:
+                    grant, self._grant = self._grant, None
+                    self._run(grant)
+                else:
+                    self._switch_lane()
+
+    def _switch_lane(self) -> None:
+        self._polite = not self._polite
+        self._turns[self._polite].notify()
+
+    def _decide(self) -> None:
+        flushed = self._channel.flush()
+        self._handle(self._channel.receive())
+        now = now_ms()
+        self._jobs.drop_hopeless(now)
+        decision = self._scheduler.decide(now)
+        if isinstance(decision, Wait):
+            self._wait(now, decision.until_ms, flushed and self._channel.flush())
+            return
+        run = decision.task
+        assert isinstance(run, Run)
+        if run.values is not None or self._jobs.is_ready_for(run, decision.form is Form.WHOLE):
+            self._grant, self._jobs.running = decision, run
+            if run.values is None:
+                run.values = {}
+
+    def _wait(self, now: float, until_ms: float, flushed: bool) -> None:
+        if self._polite and not self._scheduler.frames.is_running(now):
+            self._switch_lane()  # On a busy machine the polite lane would be slow to wake.
+            return
+        held = until_ms < math.inf
+        if self._polite or self._jobs:
+            until_ms = min(until_ms, now + 250)
+        sock = self._channel.socket
+        timeout_s = None if until_ms == math.inf else max(0.0, until_ms - now) / 1000
+        self._lock.release()
+        try:
+            ready = select.select(
+                [sock, self._bell.socket], [] if flushed else [sock], [], timeout_s
+            )
+        finally:
+            self._lock.acquire()
+        if self._bell.socket in ready[0]:
+            self._bell.silence()
+        if held:
+            woke = now_ms()
+            self._jobs.gap_wait_ms += woke - now
+            if self._spans is not None:
+                self._spans.append(Span("worker", "wait for a gap", now, woke))
+
+    def _run(self, grant: Grant) -> None:
+        run, device, jobs = grant.task, self._device, self._jobs
+        assert isinstance(run, Run)
+        first, outcome, took_ms = run.next, None, 0.0
+        self._lock.release()
+        started = computed = self._busy_ms = now_ms()
+        try:
+            if not first:
+                run.started_ms, run.values = started, run.feeds(self._channel.peer_memory, device)
+            took_ms = run.advance(grant, device, self._arena)
+            computed = now_ms()
+            if first + grant.count == len(run.costs):
+                outcome = jobs.complete(run)
+        except Exception as error:
+            outcome = error
+        ended = now_ms()
+        self._lock.acquire()
+        jobs.running, device.run_options.terminate = None, False
+        run.compute_ms += took_ms
+        self._take_marks()
+        self._scheduler.finished(grant, None if isinstance(outcome, Exception) else took_ms)
+        cells = self._board.cells
+        cells[board.SLICES] += 1 if grant.form is Form.WHOLE else grant.count
+        cells[board.COMPUTE_MS] += took_ms
+        cells[board.HOST_COPIES] += device.host_copies
+        device.host_copies = 0
+        if self._spans is not None:
+            self._trace(grant, first, started, computed, ended)
+        if outcome is None and (run.model.is_unloaded or len(run.cancelled) == len(run.jobs)):
+            outcome = ClosedError("the job was cancelled")
+        if isinstance(outcome, EntryGone) and not run.model.is_unloaded:
+            jobs.restart(run)
+        elif outcome is not None:
+            jobs.end(run, outcome, ended - computed)
+
+    def _trace(
+        self, grant: Grant, first: int, started: float, computed: float, ended: float
+    ) -> None:
+        assert self._spans is not None
+        name = (
+            "whole model"
+            if grant.form is Form.WHOLE
+            else f"slice {first} ({grant.form.name.lower()})"
+        )
+        self._spans.append(Span(f"model {grant.task.flow}", name, started, computed))
+        if first + grant.count == len(grant.task.costs):
+            self._spans.append(Span("worker", "copy results", computed, ended))
+            self.tell(messages.Traced(self._spans))
+            self._spans = []
+
+    def _take_marks(self) -> None:
+        if self._board.has_marks():
+            for begins, at_ms in self._board.take_marks():
+                self._scheduler.mark(begins, at_ms)
+            tail_ms = self._board.cells[board.RENDER_TAIL_MS]
+            self._scheduler.render_tail_ms = tail_ms if tail_ms >= 0 else None
+
+    def _handle(self, mail: list[Any]) -> None:
+        self._take_marks()  # They may be older than the mail, but never the other way round.
+        jobs = self._jobs
+        for message in mail:
+            match message:
+                case messages.Submit():
+                    jobs.submit(message)
+                case messages.Release(blocks):
+                    for block in blocks:
+                        self._arena.free(block)
+                case messages.Cancel(job):
+                    if jobs.cancel(job):
+                        self._device.abort()
+                case messages.Hurry(job):
+                    jobs.hurry(job)
+                case messages.SetState():
+                    jobs.set_state(message)
+                case messages.EndStream(stream):
+                    jobs.end_stream(stream)
+                case messages.Load(model=number):
+                    jobs.loaders[number] = Loader(Model(message, self._device, self._threads), self)
+                    jobs.loaders[number].open()
+                case messages.Example(number, feeds) if number in jobs.loaders:
+                    memory = self._channel.peer_memory
+                    example = {name: tensors.unpack(value, memory) for name, value in feeds.items()}
+                    jobs.loaders[number].give_example(example)
+                case messages.Unload(number):
+                    self._unload(number, ClosedError("the model was unloaded"))
+                case messages.Forget(buffer):
+                    self._device.forget(buffer)
+        jobs.reprice_batches()
+
+    def _unload(self, number: int, error: Error) -> None:
+        loader = self._jobs.loaders.get(number)
+        if loader and self._jobs.unload(loader.model, error):
+            self._device.abort()
+
+    def _pace_planner(self) -> tuple[bool, float]:
+        with self._lock:
+            self._take_marks()
+            now = now_ms()
+            wait_s = 0.0005 if self._scheduler.frames.is_running(now) else 0.02
+            return self._scheduler.chore_may_run(now), wait_s
+
+    # The steward.
+
+    def _steward(self) -> None:
+        cells, frames = self._board.cells, self._scheduler.frames
+        while os.getppid() == self._config.host_pid:
+            time.sleep(_TICK_S)
+            # A kernel that ignores the order to stop is a hang, which the host deals with.
+            cells[board.HEARTBEAT] += not self._device.run_options.terminate
+            self.planner.stop_if_idle()
+            self._arena.trim()
+            with self._lock:
+                now = now_ms()
+                if self._jobs.running and now - self._busy_ms > 1000 * _TICK_S:
+                    self._handle(self._channel.receive())
+                    self._channel.flush()
+                self._take_marks()
+                cells[board.MODE] = board.MODES.index(self._scheduler.mode(now))
+                cells[board.PERIOD_MS], cells[board.LATE_FRAMES] = (
+                    frames.period_ms,
+                    frames.late_count,
+                )
+                if not self._jobs and now - max(self._busy_ms, frames.marked_ms) > _QUIET_MS:
+                    for loader in self._jobs.loaders.values():
+                        loader.retime()
+
+    def _guarded(self, duty: Callable[[], None]) -> NoReturn:
+        """Whichever thread ends takes the process with it, and leaves nothing behind."""
+        status = 0
+        try:
+            duty()
+        except EOFError:
+            pass
+        except BaseException:
+            traceback.print_exc()
+            status = 1
+        try:
+            self.planner.stop()
+            self.cache.sweep()
+            shutil.rmtree(self._config.scratch_dir, ignore_errors=True)
+        finally:
+            os._exit(status)
