@@ -57,6 +57,14 @@ class Cuda(Device):
             self._opened[buffer] = self._driver.open_shared(buffer)
         return self._opened[buffer]
 
+    def echo(self, source: DeviceBuffer, target: DeviceBuffer) -> bool:
+        try:
+            self._driver.copy(self.address(target), self.address(source), source.size)
+            self._driver.read(self.address(target), 1)
+        except DeviceError:
+            return False
+        return True
+
     def forget(self, buffer: DeviceBuffer) -> None:
         if buffer in self._opened:
             self._driver.close_shared(self._opened.pop(buffer))
@@ -70,7 +78,7 @@ class Cuda(Device):
         options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         return options
 
-    def _create(self, graph: bytes | Path, options: Any) -> Any:
+    def create(self, graph: bytes | Path, options: Any) -> Any:
         settings = {
             # An exhaustive search would repeat for each new shape, in the middle of a frame.
             "cudnn_conv_algo_search": "HEURISTIC",

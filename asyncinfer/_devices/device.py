@@ -54,7 +54,7 @@ class Device:
         options = self._session_options(threads, folder if isinstance(graph, bytes) else None)
         if not raw and not self.cuts_first:
             options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL
-        return self._create(graph, options)
+        return self.create(graph, options)
 
     def save(self, graph: bytes | Path, folder: Path, target: Path, *, optimise: bool) -> Any:
         """Write `graph` to `target`, with weights beside it in the layout that kernels use."""
@@ -72,7 +72,7 @@ class Device:
         }
         for key, value in settings.items():
             options.add_session_config_entry(f"session.{key}", value)
-        return self.surveyor._create(graph, options)
+        return self.surveyor.create(graph, options)
 
     @property
     def surveyor(self) -> "Device":
@@ -101,6 +101,10 @@ class Device:
         """Queue a copy of an output into memory that the host shares."""
         raise NotImplementedError
 
+    def echo(self, source: DeviceBuffer, target: DeviceBuffer) -> bool:
+        """Copy between two buffers that the host shares, and say whether that could be done."""
+        return False
+
     def forget(self, buffer: DeviceBuffer) -> None:
         """Let go of memory that the host shares, if it was ever opened."""
 
@@ -117,17 +121,18 @@ class Device:
         options.add_session_config_entry("session.use_env_allocators", "1")
         # Left alone, a pool spins for tens of milliseconds after each run, well into the frame.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.add_session_config_entry("session.intra_op.spin_duration_us", "200")
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
         return options
 
-    def _create(self, graph: bytes | Path, options: Any) -> Any:
+    def create(self, graph: bytes | Path, options: Any) -> Any:
+        """Make a session on this device from ORT's own `SessionOptions`, or raise."""
         raise NotImplementedError
 
 
 class Cpu(Device):
     name = "cpu"
 
-    def _create(self, graph: bytes | Path, options: Any) -> Any:
+    def create(self, graph: bytes | Path, options: Any) -> Any:
         providers = [("CPUExecutionProvider", self.options)]
         return ort.InferenceSession(graph, options, providers, enable_fallback=0)
 

@@ -32,7 +32,7 @@ class OtherProvider(Device):
                 f"{', '.join(offered)}; install the onnxruntime package that has it"
             )
         try:
-            self._create(PROBE, self._session_options(1))
+            self.create(PROBE, self._session_options(1))
         except Exception as error:
             raise DeviceError(
                 f"device {name!r} does not load: {explain(error)}; install its libraries, "
@@ -43,7 +43,7 @@ class OtherProvider(Device):
     def surveyor(self) -> Device:
         return Cpu({})  # Compiling every node on its own would take minutes.
 
-    def _create(self, graph: bytes | Path, options: Any) -> Any:
+    def create(self, graph: bytes | Path, options: Any) -> Any:
         options.enable_mem_pattern = False  # DirectML refuses it.
         providers = [(self._provider, self.options), "CPUExecutionProvider"]
         session = ort.InferenceSession(graph, options, providers, enable_fallback=0)

@@ -48,7 +48,7 @@ class Stage:
         """Start the work. On a GPU it may still be under way on return: see `Device.finish`."""
         device, binding = self._device, self._binding
         for name, on_host in self._read_on_host.items():
-            value = values.get(name)
+            value: Any = values.get(name)
             if type(value) is OrtValue and (value.device_name() == "cpu") != on_host:
                 device.host_copies += 1
         if binding is None:

@@ -51,7 +51,7 @@ class WebGpu(Device):
         self._fence.run(None, PROBE_FEEDS)
         return super().finish()
 
-    def _create(self, graph: bytes | Path, options: Any) -> Any:
+    def create(self, graph: bytes | Path, options: Any) -> Any:
         options.add_provider_for_devices([self._adapter], self.options)
         session = ort.InferenceSession(graph, options, enable_fallback=0)
         if session.get_providers()[0] != _PROVIDER:

@@ -8,7 +8,8 @@ import itertools
 import socket
 import threading
 from collections import Counter, deque
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from .._transport import board, tensors
 from .._transport.channel import Bell, Channel
@@ -28,6 +29,9 @@ from .job import Job, State
 from .loops import Loop, Signal, current_task
 from .model import Model
 
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
 _LEASE_MS = 100.0
 _MAX_SPANS = 500_000
 _STATES: dict[type, State] = {
@@ -43,7 +47,7 @@ class Dispatcher:
         self.arena = Arena()
         memory, self.board_block = self.arena.allocate(board.BYTES)
         self.board = board.Board(memory, self.board_block)
-        self.board.cells[board.RENDER_TAIL_MS] = -1
+        self.board.cells[board.HOST_CORE] = -1
         self.bell = Bell()
         self.next_number = itertools.count(1).__next__
         self.models: dict[int, Model] = {}
@@ -66,6 +70,7 @@ class Dispatcher:
         self._turns: deque[list[Signal]] = deque()
         self._signals: deque[Signal] = deque()
         self.reading = threading.Lock()
+        self._questions: dict[int, Future[bool]] = {}
         self._unheard = 0
 
     @property
@@ -99,6 +104,23 @@ class Dispatcher:
             if not self.error:
                 self.channel.post(message)
                 self.flush()
+
+    def ask(self, kind: Callable[..., tuple[Any, ...]], *fields: Any) -> "Future[bool]":
+        """Send a numbered message. The answer is the worker's `Reply`; False if it has gone."""
+        from concurrent.futures import Future  # Slow to import, and only asyncinfer.gl asks.
+
+        question: Future[bool] = Future()
+        with self.lock:
+            if self.keeper_thread:
+                self._questions[number := self.next_number()] = question
+                self.tell(kind(number, *fields))
+                return question
+        question.set_result(False)
+        return question
+
+    def abandon_questions(self) -> None:
+        while self._questions:
+            self._questions.popitem()[1].set_result(False)
 
     def flush(self) -> None:
         with self.lock:
@@ -411,6 +433,8 @@ class Dispatcher:
                 self.device = device
             case messages.Broken(error):
                 self.shut(error)
+            case messages.Reply(number, succeeded) if question := self._questions.pop(number, None):
+                question.set_result(succeeded)
             case messages.Traced(spans) if self.spans is not None:
                 self.spans.extend(spans)
             case messages.Opened(_, signature, folder) if model:

@@ -1,4 +1,4 @@
-"""Coroutines inside a loop that the user does not own: trio's guest mode, stepped by frame marks."""
+"""Coroutines inside a loop that the user does not own: trio as a guest of the frame marks."""
 
 import signal
 import threading

@@ -1,4 +1,4 @@
-"""The runtime's one thread. It does whatever may wait: it starts, hears, restarts and ends the worker."""
+"""The runtime's one thread, for all that may wait: starting, hearing and ending the worker."""
 
 import os
 import selectors
@@ -53,6 +53,7 @@ class Keeper:
         dispatcher = self._dispatcher
         dispatcher.keeper_thread = threading.get_ident()
         time.sleep(0.001)  # Let the constructor have the GIL back, and return.
+        system.never_preempt()
         try:
             while not dispatcher.error:
                 with tempfile.TemporaryFile() as log:
@@ -66,10 +67,11 @@ class Keeper:
                 self._theirs.close()
                 dispatcher.channel.socket.close()
                 dispatcher.bell.close()
+                dispatcher.keeper_thread = 0
             dispatcher.channel.peer_memory.clear()
             dispatcher.arena.close()
             shutil.rmtree(self._config.scratch_dir, ignore_errors=True)
-            dispatcher.keeper_thread = 0
+            dispatcher.abandon_questions()
             self.ended._announce()
 
     def _live(self, log: IO[bytes]) -> str:
@@ -160,6 +162,7 @@ class Keeper:
                 dispatcher.channel.socket.close()
                 self._theirs = dispatcher.connect(self._config)
                 self.restarts += 1
+        dispatcher.abandon_questions()
         dispatcher.conclude()
 
 

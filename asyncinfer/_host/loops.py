@@ -83,6 +83,8 @@ _latest = threading.local()
 
 
 class Loop:
+    library: str
+
     def __init__(self, native: Any) -> None:
         self.native = native
         self.thread = threading.get_ident()
@@ -90,6 +92,9 @@ class Loop:
     async def until(self, signal: Signal) -> None:
         """Wait for `signal`. This is always a checkpoint, and can be cancelled."""
         raise NotImplementedError
+
+    async def sleep(self, seconds: float) -> None:
+        await sys.modules[self.library].sleep(seconds)
 
     def soon(self, callback: Callable[[], object]) -> None:
         """From the loop's own thread, have it call back once the tasks now runnable have run."""
@@ -101,6 +106,8 @@ class Loop:
 
 
 class _Trio(Loop):
+    library = "trio"
+
     def __init__(self, native: Any) -> None:
         super().__init__(native)
         self._trio = sys.modules["trio"]
@@ -153,9 +160,11 @@ class _Trio(Loop):
 
 
 class _Asyncio(Loop):
+    library = "asyncio"
+
     async def until(self, signal: Signal) -> None:
         if signal._happened:
-            await sys.modules["asyncio"].sleep(0)
+            await self.sleep(0)
             return
         future = self.native.create_future()
 

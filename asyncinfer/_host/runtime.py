@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self, cast
 
-from .._transport import board
+from .._transport import board, system
 from .._vocabulary import limits, messages, now_ms
 from .._vocabulary.errors import ClosedError, UsageError
 from .._vocabulary.plan import DEFAULT_SLICE_MS, Plan, TensorSpec
@@ -167,6 +167,7 @@ class Runtime:
         )
         self._marks += 1
         self._began_ms = now
+        dispatcher.board.cells[board.HOST_CORE] = system.current_core()
         if self._guest:
             self._step(self._guest)
 

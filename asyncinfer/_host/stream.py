@@ -50,6 +50,7 @@ class Stream:
         self._has_begun = self._state_is_sent = False
         self._busy_since_ms = self._usual_ms = 0.0
         self._make_mirror: Callable[[], Any] | None = None
+        self._feeders: list[Callable[[], None]] = []
         if model._reader:
             self._open()
 
@@ -63,6 +64,8 @@ class Stream:
 
     def poll(self) -> Job | None:
         """Give the newest finished job not yet seen, if any. Raises if a job has failed since."""
+        for advance in self._feeders:
+            advance()
         if self._newest is None and self._failed is None:
             if self._error or self._model._error or self._dispatcher.error:
                 self._check()
@@ -77,7 +80,7 @@ class Stream:
     @property
     def wants_input(self) -> bool:
         """Whether an input pushed now would be used soon, rather than go stale or be replaced."""
-        return self._wants_input_in(0.0)
+        return self._wants_input_in(0.0, 0)
 
     def reset(self) -> None:
         """Cancel what is pending, forget what is unseen, and start the state afresh."""
@@ -111,13 +114,15 @@ class Stream:
         if self._error:
             raise type(self._error)(*self._error.args)
 
-    def _wants_input_in(self, delay_ms: float) -> bool:
-        """For an input that will take `delay_ms` to arrive."""
-        if self._held or len(self._sent) > 1 or self._model._reader is None:
-            return not (self._held or self._sent)
-        lead_ms = delay_ms + 1.5 * self._dispatcher.period_ms
-        left_ms = self._busy_since_ms + self._usual_ms - now_ms()
-        return not self._sent or left_ms <= lead_ms + 0.1 * self._usual_ms
+    def _wants_input_in(self, delay_ms: float, on_the_way: int) -> bool:
+        """For an input that takes `delay_ms` to arrive, behind others that have yet to."""
+        if self._held or len(self._sent) > 1:
+            return False
+        if not self._usual_ms:  # No job has finished, so there is no telling when one will.
+            return not (self._sent or on_the_way)
+        left_ms = self._busy_since_ms + self._usual_ms - now_ms() if self._sent else 0.0
+        lead_ms = delay_ms + 1.5 * self._dispatcher.period_ms + 0.1 * self._usual_ms
+        return max(0.0, left_ms) + on_the_way * self._usual_ms <= lead_ms
 
     def _push(self, inputs: Any, tag: Any, origin: Origin | None, began_ms: float = 0.0) -> Job:
         dispatcher, model = self._dispatcher, self._model

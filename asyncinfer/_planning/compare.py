@@ -23,7 +23,7 @@ def same(expected: Any, actual: Any, *, exact: bool) -> bool:
     if expected.shape != actual.shape or expected.dtype.kind != "f":
         return np.array_equal(expected, actual)
     if exact:
-        return expected.tobytes() == actual.tobytes()
+        return bool(expected.tobytes() == actual.tobytes())
     tolerance = 1e-2 if expected.dtype == np.float16 else 1e-3
     scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
     return np.allclose(expected, actual, tolerance, tolerance * scale, equal_nan=True)

@@ -25,7 +25,8 @@ def choose_cuts(
         return [0, *(index for index in range(1, count) if legal[index]), count]
     cuts = [0]
     while spent[count] - spent[start := cuts[-1]] > slice_ms * (1 + _NEGLIGIBLE):
-        fitting, end = [], start + 1
+        fitting: list[int] = []
+        end = start + 1
         while end < count and not (fitting and spent[end] - spent[start] > slice_ms):
             if legal[end] and spent[end] - spent[start] > slice_ms * _NEGLIGIBLE:
                 fitting.append(end)
@@ -45,9 +46,6 @@ def cut(
 ) -> tuple[list[Slice], list[bytes]]:
     """Give each slice, with its cost as surveyed, and its model."""
     nodes = graph.nodes
-    placed = {piece.name: piece for piece in pieces}
-    kept = set(graph.outputs).difference(placed)
-    live_bytes = _live_bytes(graph, survey, kept)
     legal = [True, *(slice_ms == 0 or node.op_type not in ALIASES for node in nodes)]
     if on_gpu:
         # ORT keeps arithmetic on shapes on the CPU only if it sees where the arithmetic starts.
@@ -55,8 +53,16 @@ def cut(
         for index, node in enumerate(nodes):
             if node.op_type not in ("Shape", "Size") and not from_data.intersection(node.output):
                 legal[index] = False
-    cuts = choose_cuts(survey.costs_ms, live_bytes, legal, slice_ms)
+    cuts = choose_cuts(survey.costs_ms, _live_bytes(graph, survey, pieces), legal, slice_ms)
+    return slices_between(graph, survey, cuts, pieces)
 
+
+def slices_between(
+    graph: Graph, survey: Survey, cuts: Sequence[int], pieces: Sequence[Piece]
+) -> tuple[list[Slice], list[bytes]]:
+    nodes, live_bytes = graph.nodes, _live_bytes(graph, survey, pieces)
+    placed = {piece.name: piece for piece in pieces}
+    kept = set(graph.outputs).difference(placed)
     groups = [nodes[start:end] for start, end in pairwise(cuts)]
     last = last_reads(groups)
     dying: list[list[str]] = [[] for _ in groups]
@@ -90,8 +96,8 @@ def cut(
     return slices, models
 
 
-def _live_bytes(graph: Graph, survey: Survey, kept: set[str]) -> list[int]:
-    count = len(graph.nodes)
+def _live_bytes(graph: Graph, survey: Survey, pieces: Sequence[Piece]) -> list[int]:
+    count, kept = len(graph.nodes), set(graph.outputs).difference(piece.name for piece in pieces)
     last = last_reads([node] for node in graph.nodes)
     changes = [0] * (count + 2)
     for index, node in enumerate(graph.nodes):

@@ -89,4 +89,4 @@ def _signature(session: Any, ranked: set[str]) -> Signature:
 
 
 def load_graph(entry: Entry) -> onnx.ModelProto:
-    return onnx.ModelProto.FromString((entry.folder / entry.graph).read_bytes())
+    return onnx.load_model_from_string((entry.folder / entry.graph).read_bytes())

@@ -10,7 +10,7 @@ import numpy as np
 from .._devices import Stage
 from .._devices.device import explain
 from .._devices.program import made_up_feeds, run_slice
-from .._vocabulary.plan import Piece, Plan, Slice
+from .._vocabulary.plan import Piece, Plan, Slice, narrow_threads
 from .cache import Entry, StoredPlan
 from .compare import same
 from .cutting import cut
@@ -96,7 +96,7 @@ class Planner:
             try:
                 banded, _ = self._survey(self.split.graph, "timing bands", 0.5, 0.8, scale)
                 plan, graphs = self._checked(self.split.graph, banded, self.split.pieces)
-                plans.append(StoredPlan(replace(plan, split_nodes=self.split.count), graphs))
+                plans.append(StoredPlan(replace(plan, split_nodes=self.split.nodes), graphs))
             except Exception:
                 self.split = None  # Long nodes are still better than no cuts.
         if not plans or not all(
@@ -126,7 +126,7 @@ class Planner:
         values = dict(self._feeds)
         for index, (stage, part) in enumerate(zip(stages, slices, strict=True)):
             if self._exact:
-                narrow_ms[index] = self._time_narrow(stage, graphs[index], values)
+                narrow_ms[index] = self._time_narrow(stage, graphs[index], threads, values)
             self._time(stage, part, values)
         if self._comparable and not self._agrees(values):
             raise ValueError("they give another answer")
@@ -164,9 +164,11 @@ class Planner:
         del dead
         return cost_ms
 
-    def _time_narrow(self, wide: Stage, graph: bytes, values: dict[str, Any]) -> float | None:
-        """Some kernels add in another order on one thread. Their slices always run wide."""
-        narrow = self._bench.stage(graph, self._outputs, threads=1)
+    def _time_narrow(
+        self, wide: Stage, graph: bytes, threads: int, values: dict[str, Any]
+    ) -> float | None:
+        """Some kernels add in another order on fewer threads. Their slices always run wide."""
+        narrow = self._bench.stage(graph, self._outputs, narrow_threads(threads))
         expected, actual = ({name: values.get(name) for name in wide.inputs} for _ in range(2))
         wide.run(expected)
         cost_ms = min(self._bench.time(narrow, actual) for _ in range(2))

@@ -36,7 +36,7 @@ def read(load: Load) -> onnx.ModelProto | None:
             raise ModelError(f"{load.label} is in ORT format, whose outputs cannot be changed")
         return None
     try:
-        model = onnx.ModelProto.FromString(data)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
     except DecodeError:
         model = onnx.ModelProto()
     if not model.HasField("graph"):

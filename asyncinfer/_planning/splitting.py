@@ -29,7 +29,7 @@ Rewrite = Callable[[Builder], object]
 class Split(NamedTuple):
     graph: Graph
     pieces: list[Piece]
-    count: int
+    nodes: int
     weights: list[Path]
 
 
@@ -56,7 +56,8 @@ def split(
     if not count:
         return None
 
-    outputs, pieces = [], []
+    outputs: list[str] = []
+    pieces: list[Piece] = []
     for name in graph.outputs:
         held = builder.banded.get(name)
         distinct = held and len(set(held.names) - set(outputs) - survey.shapes.keys())

@@ -10,7 +10,7 @@ class Form(enum.Enum):
     WHOLE = enum.auto()
     WIDE = enum.auto()
     NARROW = enum.auto()
-    """Slices on one thread, which leaves the other cores to the frame."""
+    """Slices on half the threads, which leaves the other cores to the frame."""
 
 
 class Costs:

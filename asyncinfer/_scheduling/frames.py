@@ -27,6 +27,8 @@ class FrameClock:
         self._intervals: deque[float] = deque(maxlen=_WINDOW)
         self._quiet: list[float] = []
         self._jitter_ms = 0.0
+        self._tails: deque[float] = deque(maxlen=7)
+        self._end_cpu_ms = self.tail_cpu_ms = 0.0
 
     def is_running(self, now_ms: float) -> bool:
         return now_ms - self.marked_ms < STOPPED_MS
@@ -36,11 +38,12 @@ class FrameClock:
         """The earliest that the next frame is likely to begin."""
         return self.begin_ms + self.period_ms - self._jitter_ms
 
-    def end(self, at_ms: float) -> None:
+    def end(self, at_ms: float, cpu_ms: float) -> None:
+        self._end_cpu_ms = cpu_ms
         self.end_ms = self.marked_ms = at_ms
         self.is_open = False
 
-    def begin(self, at_ms: float, *, disturbed: bool) -> bool | None:
+    def begin(self, at_ms: float, cpu_ms: float, *, disturbed: bool) -> bool | None:
         """Say whether the frame that this closes was late; None if that cannot be told."""
         interval_ms, resumed = at_ms - self.begin_ms, not self.is_running(at_ms)
         self.begin_ms = self.marked_ms = at_ms
@@ -48,6 +51,8 @@ class FrameClock:
         self.count += 1
         if resumed or interval_ms <= 0:
             return None
+        self._tails.append(cpu_ms - self._end_cpu_ms)
+        self.tail_cpu_ms = median(self._tails)
         if self.wants_quiet:
             if not disturbed:
                 self._settle(interval_ms)

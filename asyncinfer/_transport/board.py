@@ -2,18 +2,19 @@
 
 import mmap
 from collections.abc import Iterator
+from time import process_time
 
 from .._vocabulary.messages import Block
 
 # The host writes these.
-MARKS, RENDER_TAIL_MS = range(2)
+MARKS, GPU_TAIL_MS, HOST_CORE = range(3)
 # The worker writes these, on a cache line of their own.
 HEARTBEAT, MODE, PERIOD_MS, LATE_FRAMES, SLICES, COMPUTE_MS, HOST_COPIES = range(8, 15)
 
 MODES = ("no frames", "gaps only", "overlap")
 
 _RING_START, _RING = 16, 512
-BYTES = 8 * (_RING_START + _RING)
+BYTES = 8 * (_RING_START + 2 * _RING)
 
 
 class Board:
@@ -24,15 +25,17 @@ class Board:
         self._read = 0
 
     def mark(self, number: int, at_ms: float) -> None:
-        self.cells[_RING_START + number % _RING] = at_ms
+        cell = _RING_START + number % _RING * 2
+        self.cells[cell], self.cells[cell + 1] = at_ms, process_time() * 1000
         self.cells[MARKS] = number + 1
 
     def has_marks(self) -> bool:
         return self.cells[MARKS] != self._read
 
-    def take_marks(self) -> Iterator[tuple[bool, float]]:
-        """Yield whether it begins a frame, and its time, for each mark not yet taken."""
+    def take_marks(self) -> Iterator[tuple[bool, float, float]]:
+        """Yield for each new mark whether it begins a frame, its time, and the host's CPU time."""
         written = int(self.cells[MARKS])
         first, self._read = max(self._read, written - _RING // 2), written
         for number in range(first, written):
-            yield number % 2 == 0, self.cells[_RING_START + number % _RING]
+            cell = _RING_START + number % _RING * 2
+            yield number % 2 == 0, self.cells[cell], self.cells[cell + 1]

@@ -1,5 +1,6 @@
 """Starting the worker and the planner."""
 
+import importlib
 import os
 import socket
 import subprocess
@@ -10,6 +11,7 @@ from . import system
 
 ROLE = "ASYNCINFER_CHILD"
 """Names the module that a child runs. A frozen application's start-up hook reads it."""
+_MODULES = "asyncinfer._worker", "asyncinfer._planning"
 
 
 def start(module: str, sock: socket.socket, log: IO[bytes] | None) -> subprocess.Popen[bytes]:
@@ -29,3 +31,13 @@ def start(module: str, sock: socket.socket, log: IO[bytes] | None) -> subprocess
         command += ["-P", "-m", module]
     with sock:
         return system.start(command, env, sock, log)
+
+
+def take_over_if_child() -> None:
+    """A frozen application is its own interpreter. Started as a child, it must not run itself."""
+    if getattr(sys, "frozen", False) and (module := os.environ.pop(ROLE, None)) in _MODULES:
+        try:
+            importlib.import_module(f"{module}.__main__").main()
+        except BaseException:
+            sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+        os._exit(1)

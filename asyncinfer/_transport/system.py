@@ -9,7 +9,8 @@ import subprocess
 import sys
 import threading
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import IO
 
 _READ_BYTES = 1 << 16
@@ -145,14 +146,43 @@ else:
         return status.st_uid == os.geteuid() and not status.st_mode & 0o077
 
 
-def discard_pages(memory: mmap.mmap, offset: int, size: int) -> None:
-    """Give a range of shared memory back to the system, where that can be done."""
-    if sys.platform == "linux":
+if sys.platform == "linux":
+    current_core: Callable[[], int] = ctypes.PyDLL(None).sched_getcpu
+
+    def usable_cores() -> int:
+        return len(os.sched_getaffinity(os.getpid()))
+
+    def avoid_core(core: int) -> None:
+        """Keep this thread off one core, if it has another. -1 allows them all again."""
+        cores = os.sched_getaffinity(os.getpid())
+        os.sched_setaffinity(0, cores - {core} or cores)
+
+    def never_preempt() -> None:
+        """When this thread wakes, let the running one finish its turn. Children inherit this."""
+        with suppress(PermissionError):  # The host runs at idle priority already.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+    def discard_pages(memory: mmap.mmap, offset: int, size: int) -> None:
+        """Give a range of shared memory back to the system."""
         memory.madvise(mmap.MADV_REMOVE, offset, size)
 
+else:
+    # These only fine-tune, and have no counterpart elsewhere.
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    def current_core() -> int:
+        return -1
+
+    def usable_cores() -> int:
+        return os.cpu_count() or 1
+
+    def avoid_core(core: int) -> None:
+        pass
+
+    def never_preempt() -> None:
+        pass
+
+    def discard_pages(memory: mmap.mmap, offset: int, size: int) -> None:
+        pass
 
 
 def describe_exit(code: int) -> str:

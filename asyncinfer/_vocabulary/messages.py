@@ -109,9 +109,18 @@ class Release(NamedTuple):
 
 
 class Forget(NamedTuple):
-    """The host is done with this CUDA memory."""
+    """The host is done with this CUDA memory, and frees it on the reply."""
 
-    buffer: DeviceBuffer
+    number: int
+    buffers: list[DeviceBuffer]
+
+
+class Echo(NamedTuple):
+    """Copy between two of the host's CUDA buffers, to show that they can be shared."""
+
+    number: int
+    source: DeviceBuffer
+    target: DeviceBuffer
 
 
 class Ring(NamedTuple):
@@ -161,6 +170,13 @@ class Ended(NamedTuple):
     result: dict[str, Packed] | Error
     timing: tuple[float, float, float, float, float, int, int]
     """Start and end times; gap wait, compute and copy milliseconds; slices; batch."""
+
+
+class Reply(NamedTuple):
+    """To `Echo` and `Forget`."""
+
+    number: int
+    succeeded: bool
 
 
 class Traced(NamedTuple):

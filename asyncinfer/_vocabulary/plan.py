@@ -70,7 +70,7 @@ class Slice:
 
     cost_ms: float
     narrow_cost_ms: float | None
-    """The cost on one thread; None where one thread would round differently."""
+    """The cost on half the threads; None where that would round differently."""
     nodes: int
     operators: tuple[str, ...]
     """The operators that take the most time, dearest first."""
@@ -138,6 +138,10 @@ class Plan:
         if self.provisional:
             lines.append("timed under load; it is timed again when the machine is quiet")
         return "\n".join(lines)
+
+
+def narrow_threads(threads: int) -> int:
+    return max(1, threads // 2)
 
 
 def element_count(shapes: Shapes) -> int:

@@ -122,6 +122,14 @@ class Jobs:
                 self.end(run, error)
         return self.running is not None and self.running.model is model
 
+    def device_buffers(self) -> set[messages.DeviceBuffer]:
+        """The host's CUDA memory that unfinished jobs read or write."""
+        jobs = [job for run in self._runs.values() for job in run.jobs]
+        jobs += [stream.waiting[0] for stream in self._stream_of.values() if stream.waiting]
+        places = [packed[2] for job in jobs for packed in job.feeds.values()]
+        places += [job.mirror[1] for job in jobs if job.mirror]
+        return {place for place in places if type(place) is messages.DeviceBuffer}
+
     def drop_hopeless(self, now: float) -> None:
         if self._has_deadlines:
             late = [r for r in self._parked if r.deadline_ms is not None and r.deadline_ms < now]
@@ -174,9 +182,9 @@ class Jobs:
         self._parked.pop(run, None)
         self._close_batch(run)
         values, stream = run.values, self._streams.get(run.jobs[0].stream)
-        if stream and stream.routes and isinstance(outcome, list) and values is not None:
-            if stream.state is run.state:  # Otherwise the stream has been reset meanwhile.
-                stream.state = {to: _kept(values[name]) for name, to in stream.routes.items()}
+        # A stream that has been reset meanwhile holds another state.
+        if stream and stream.state is run.state and isinstance(outcome, list) and values:
+            stream.state = {to: _kept(values[name]) for name, to in stream.routes.items()}
         run.release(self._arena)
         for job in run.jobs:
             del self._runs[job.job]

@@ -1,6 +1,5 @@
 """Bringing a model from a path to ready, on threads of its own, and telling the host how far."""
 
-import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -27,6 +26,7 @@ class Owner(Protocol):
     planner: PlannerProcess
 
     def locked(self) -> Any: ...
+    def start_thread(self, duty: Callable[[], None]) -> None: ...
     def tell(self, message: tuple[Any, ...]) -> None: ...
     def changed(self, model: Model, *, unplannable: Shapes | None = None) -> None: ...
     def refuse(self, model: Model, error: Error) -> None: ...
@@ -77,7 +77,7 @@ class Loader:
                 self._recover(error)
 
         self.model.is_planning = True
-        threading.Thread(target=run, daemon=True).start()
+        self._owner.start_thread(run)
 
     def _recover(self, error: Exception) -> None:
         model = self.model

@@ -9,13 +9,13 @@ One lock guards everything. It is let go only to compute and to wait.
 
 import math
 import os
+import queue
 import select
 import shutil
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from .._devices import Device
@@ -49,14 +49,20 @@ class Worker:
         self._threads = config.threads
         self._board = board.Board(channel.peer_memory[config.board[0]], config.board)
         self._scheduler = Scheduler(
-            fps=config.fps, budget_ms=config.budget_ms, on_gpu=device.is_gpu
+            fps=config.fps,
+            budget_ms=config.budget_ms,
+            cores=system.usable_cores(),
+            on_gpu=device.is_gpu,
         )
         self._jobs = Jobs(channel, arena, self._scheduler)
         self._lock = threading.Lock()
         self._turns = {polite: threading.Condition(self._lock) for polite in (False, True)}
         self._polite = False
+        self._avoided = -1
+        self._forgotten: list[messages.Forget] = []
         self._grant: Grant | None = None
         self._bell = Bell()
+        self._duties: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._busy_ms = now_ms()
         self._spans: list[Span] | None = [] if config.timeline else None
 
@@ -76,6 +82,10 @@ class Worker:
             yield
             self._channel.flush()
         self._bell.ring()
+
+    def start_thread(self, duty: Callable[[], None]) -> None:
+        # A thread inherits its maker's priority, so the polite lane must not be the maker.
+        self._duties.put(duty)
 
     def tell(self, message: tuple[Any, ...]) -> None:
         self._channel.post(message)
@@ -115,13 +125,15 @@ class Worker:
         self._turns[self._polite].notify()
 
     def _decide(self) -> None:
-        flushed = self._channel.flush()
+        self._channel.flush()
         self._handle(self._channel.receive())
+        if self._forgotten:
+            self._forget()
         now = now_ms()
         self._jobs.drop_hopeless(now)
         decision = self._scheduler.decide(now)
         if isinstance(decision, Wait):
-            self._wait(now, decision.until_ms, flushed and self._channel.flush())
+            self._wait(now, decision.until_ms, self._channel.flush())
             return
         run = decision.task
         assert isinstance(run, Run)
@@ -157,15 +169,21 @@ class Worker:
     def _run(self, grant: Grant) -> None:
         run, device, jobs = grant.task, self._device, self._jobs
         assert isinstance(run, Run)
-        first, outcome, took_ms = run.next, None, 0.0
+        first, took_ms = run.next, 0.0
+        outcome: list[dict[str, messages.Packed]] | Exception | None = None
         self._lock.release()
         started = computed = self._busy_ms = now_ms()
+        if grant.polite:
+            # Left beside the render thread, a narrow slice keeps that core from going idle, and
+            # so from taking over the driver's threads when the render thread waits for them.
+            narrow = grant.form is Form.NARROW
+            self._avoid(int(self._board.cells[board.HOST_CORE]) if narrow else -1)
         try:
             if not first:
                 run.started_ms, run.values = started, run.feeds(self._channel.peer_memory, device)
             took_ms = run.advance(grant, device, self._arena)
             computed = now_ms()
-            if first + grant.count == len(run.costs):
+            if first + grant.slices == len(run.costs):
                 outcome = jobs.complete(run)
         except Exception as error:
             outcome = error
@@ -176,7 +194,7 @@ class Worker:
         self._take_marks()
         self._scheduler.finished(grant, None if isinstance(outcome, Exception) else took_ms)
         cells = self._board.cells
-        cells[board.SLICES] += 1 if grant.form is Form.WHOLE else grant.count
+        cells[board.SLICES] += 1 if grant.form is Form.WHOLE else grant.slices
         cells[board.COMPUTE_MS] += took_ms
         cells[board.HOST_COPIES] += device.host_copies
         device.host_copies = 0
@@ -189,6 +207,11 @@ class Worker:
         elif outcome is not None:
             jobs.end(run, outcome, ended - computed)
 
+    def _avoid(self, core: int) -> None:
+        if core != self._avoided:
+            self._avoided = core
+            system.avoid_core(core)
+
     def _trace(
         self, grant: Grant, first: int, started: float, computed: float, ended: float
     ) -> None:
@@ -199,17 +222,16 @@ class Worker:
             else f"slice {first} ({grant.form.name.lower()})"
         )
         self._spans.append(Span(f"model {grant.task.flow}", name, started, computed))
-        if first + grant.count == len(grant.task.costs):
+        if first + grant.slices == len(grant.task.costs):
             self._spans.append(Span("worker", "copy results", computed, ended))
             self.tell(messages.Traced(self._spans))
             self._spans = []
 
     def _take_marks(self) -> None:
         if self._board.has_marks():
-            for begins, at_ms in self._board.take_marks():
-                self._scheduler.mark(begins, at_ms)
-            tail_ms = self._board.cells[board.RENDER_TAIL_MS]
-            self._scheduler.render_tail_ms = tail_ms if tail_ms >= 0 else None
+            for mark in self._board.take_marks():
+                self._scheduler.mark(*mark)
+            self._scheduler.gpu_tail_ms = self._board.cells[board.GPU_TAIL_MS]
 
     def _handle(self, mail: list[Any]) -> None:
         self._take_marks()  # They may be older than the mail, but never the other way round.
@@ -239,9 +261,20 @@ class Worker:
                     jobs.loaders[number].give_example(example)
                 case messages.Unload(number):
                     self._unload(number, ClosedError("the model was unloaded"))
-                case messages.Forget(buffer):
-                    self._device.forget(buffer)
+                case messages.Forget():
+                    self._forgotten.append(message)
+                case messages.Echo(number, source, target):
+                    self.tell(messages.Reply(number, self._device.echo(source, target)))
         jobs.reprice_batches()
+
+    def _forget(self) -> None:
+        """Let go of the host's CUDA memory, once no job points into it."""
+        for message in list(self._forgotten):
+            if self._jobs.device_buffers().isdisjoint(message.buffers):
+                for buffer in message.buffers:
+                    self._device.forget(buffer)
+                self._forgotten.remove(message)
+                self.tell(messages.Reply(message.number, True))
 
     def _unload(self, number: int, error: Error) -> None:
         loader = self._jobs.loaders.get(number)
@@ -260,7 +293,8 @@ class Worker:
     def _steward(self) -> None:
         cells, frames = self._board.cells, self._scheduler.frames
         while os.getppid() == self._config.host_pid:
-            time.sleep(_TICK_S)
+            with suppress(queue.Empty):
+                threading.Thread(target=self._duties.get(timeout=_TICK_S), daemon=True).start()
             # A kernel that ignores the order to stop is a hang, which the host deals with.
             cells[board.HEARTBEAT] += not self._device.run_options.terminate
             self.planner.stop_if_idle()

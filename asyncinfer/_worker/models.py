@@ -7,9 +7,10 @@ from .._planning.cache import Entry, StoredPlan
 from .._scheduling import Costs, Form
 from .._vocabulary.limits import MAX_PLANS
 from .._vocabulary.messages import Load
-from .._vocabulary.plan import Plan, Shapes, element_count
+from .._vocabulary.plan import Plan, Shapes, element_count, narrow_threads
 
 _MAX_SHAPES = 256
+_NARROW_IS_FASTER = 0.7  # With a margin, as the narrow form was timed with warm caches.
 _REPLAN_GROWTH = 2
 """A job this many times larger than any that was planned for gets a finer plan."""
 
@@ -28,11 +29,10 @@ class Program:
         if not self._graphs:
             return self._model.whole(polite)
         part = self.plan.slices[index]
-        # A pool is of no use to a slice that ran as fast without one.
-        alone = part.narrow_cost_ms is not None and (
-            form is Form.NARROW or part.narrow_cost_ms <= part.cost_ms * 0.9
+        narrow = part.narrow_cost_ms is not None and (
+            form is Form.NARROW or part.narrow_cost_ms <= part.cost_ms * _NARROW_IS_FASTER
         )
-        threads = 1 if alone else self.plan.threads
+        threads = narrow_threads(self.plan.threads) if narrow else self.plan.threads
         key = index, threads, polite and threads > 1
         if key not in self._stages:
             self._stages[key] = self._model.make_stage(self._graphs[index], threads)

@@ -88,7 +88,7 @@ class Run(Task):
             stage.run(values)
             self.slices += 1
         else:
-            span = range(self.next, self.next + grant.count)
+            span = range(self.next, self.next + grant.slices)
             stages = [program.stage(index, grant.form, grant.polite) for index in span]
             device.begin()
             # What a GPU has yet to read stays alive until it has finished.
@@ -96,8 +96,8 @@ class Run(Task):
                 run_slice(stage, program.plan.slices[index], values, allocate)
                 for index, stage in zip(span, stages, strict=True)
             ]
-            self.slices += grant.count
-        if (mirror := self.jobs[0].mirror) and self.next + grant.count == len(self.costs):
+            self.slices += grant.slices
+        if (mirror := self.jobs[0].mirror) and self.next + grant.slices == len(self.costs):
             device.mirror(values[mirror[0]], mirror[1])
         return device.finish()
 
@@ -106,13 +106,8 @@ class Run(Task):
         values = self.values
         assert values is not None
         if len(self.jobs) == 1:
-            return [
-                {
-                    name: self._assembled.pop(name, None)
-                    or tensors.pack(to_host(values[name]), arena)
-                    for name in names
-                }
-            ]
+            placed = {n: self._assembled.pop(n) for n in names if n in self._assembled}
+            return [{n: placed.get(n) or tensors.pack(to_host(values[n]), arena) for n in names}]
         outputs = {name: to_host(values[name]) for name in names}
         if any(getattr(value, "shape", ())[:1] != (self.rows,) for value in outputs.values()):
             raise Unbatchable

@@ -1,0 +1,102 @@
+"""The benchmark's picture."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from .. import Timeline
+from .harness import Figures
+
+_STYLES = {
+    "no inference": ("#777777", "x"),
+    "blocking call": ("#CC3311", "v"),
+    "thread": ("#EE7733", "^"),
+    "thread, one ORT thread": ("#DDAA33", "<"),
+    "low-priority process": ("#AA3377", "D"),
+    "fixed layers a frame": ("#009988", "s"),
+    "asyncinfer": ("#0055CC", "o"),
+}
+_FRAMES_SHOWN = 180
+_TIMELINE_FRAMES = 7
+
+
+def draw(
+    path: Path, setting: dict[str, Any], results: dict[str, list[Figures]], timeline: Timeline
+) -> None:
+    figure = Figure(figsize=(11, 8.5), layout="constrained")
+    title = "{model} ({whole_ms:.0f} ms on {device}) beside a {fps:g} Hz loop; {machine}"
+    figure.suptitle(title.format(**setting), parse_math=False)
+    top, middle, bottom = figure.subfigures(3, 1, height_ratios=[1.15, 1, 0.7])
+    period_ms = 1000 / setting["fps"]
+    _trade_offs(top, results)
+    scene = "heavy" if "heavy" in results else next(iter(results))
+    _frame_times(middle, scene, results[scene], period_ms)
+    _timeline(bottom.subplots(), timeline, list(results).index(scene) / len(results), len(results))
+    figure.savefig(path, dpi=100)
+
+
+def _kind(row: Figures) -> str:
+    return row.strategy if row.strategy in _STYLES else "fixed layers a frame"
+
+
+def _trade_offs(figure: Any, results: dict[str, list[Figures]]) -> None:
+    axes = figure.subplots(1, len(results), sharex=True, sharey=True, squeeze=False)[0]
+    for axis, (scene, rows) in zip(axes, results.items(), strict=True):
+        for row in rows:
+            colour, marker = _STYLES[_kind(row)]
+            size = 90 if row.strategy == "asyncinfer" else 40
+            point = row.per_second, row.late_percent
+            axis.scatter(
+                *point, size, colour, marker=marker, label=_kind(row), clip_on=False, zorder=3
+            )
+        axis.set_yscale("symlog", linthresh=2)
+        axis.set_yticks([0, 1, 2, 5, 20, 100], ["0", "1", "2", "5", "20", "100"])
+        axis.set(title=scene, xlabel="inferences / s", ylim=(0, 130))
+        axis.grid(alpha=0.25)
+    axes[0].set_ylabel("late frames, %")
+    handles, labels = axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside upper center", ncols=7, frameon=False, fontsize=9)
+
+
+def _frame_times(figure: Any, scene: str, rows: list[Figures], period_ms: float) -> None:
+    axes = figure.subplots(1, len(rows), sharey=True)
+    figure.suptitle(f"frame times in the {scene} scene; above the dashed line is late", fontsize=11)
+    for axis, row in zip(axes, rows, strict=True):
+        axis.plot(row.frame_ms[:_FRAMES_SHOWN], color=_STYLES[_kind(row)][0], linewidth=0.8)
+        axis.axhline(period_ms, color="black", linestyle="--", linewidth=0.7)
+        axis.set_yscale("log")
+        axis.set_title(row.strategy, fontsize=9)
+        axis.set_xlabel("frame")
+    axes[0].set_ylabel("ms")
+    axes[0].yaxis.set_major_formatter("{x:g}")
+    axes[0].yaxis.set_minor_formatter(lambda x, _: f"{x:g}" if str(x).strip("0.") in "25" else "")
+
+
+def _timeline(axis: Any, timeline: Timeline, start: float, scenes: int) -> None:
+    frames = [span for span in timeline.spans if span.track == "frames"]
+    first = min(int(len(frames) * (start + 0.6 / scenes)), max(0, len(frames) - _TIMELINE_FRAMES))
+    # Stay within one turn, as the other strategies have the time between turns.
+    while first and frames[first + _TIMELINE_FRAMES - 1].end_ms - frames[first].start_ms > 50 * (
+        frames[first + 1].start_ms - frames[first].start_ms
+    ):
+        first -= 1
+    shown = frames[first : first + _TIMELINE_FRAMES]
+    low, high = shown[0].start_ms, shown[-1].end_ms
+    bars: dict[str, list[tuple[float, float]]] = {"frame's own work": []}
+    for span in timeline.spans:
+        if low <= span.end_ms and span.start_ms <= high:
+            label = "frame's own work" if span.track == "frames" else span.name
+            if span.track.startswith("model"):
+                label = "slices on half the cores" if "narrow" in span.name else "slices"
+            bars.setdefault(label, []).append((span.start_ms - low, span.end_ms - span.start_ms))
+    for index, (label, spans) in enumerate(bars.items()):
+        colour = _STYLES["asyncinfer"][0] if "slices" in label else "#999999"
+        axis.broken_barh(
+            spans, (index - 0.4, 0.8), facecolor=colour, edgecolor="white", linewidth=0.6
+        )
+    axis.set_yticks(np.arange(len(bars)), list(bars))
+    axis.set(xlim=(0, high - low), xlabel="ms")
+    axis.set_title("a few of asyncinfer's frames in that scene", fontsize=11)
+    axis.invert_yaxis()

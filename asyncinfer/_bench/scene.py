@@ -1,0 +1,165 @@
+"""A stand-in for a game: Python logic, then real drawing, each a fixed amount of work."""
+
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from .._vocabulary import now_ms
+from .context import Context
+
+SIZE = 640, 360
+
+_VERTEX = """#version 330 core
+uniform float time;
+out vec2 local;
+flat out vec3 tint;
+void main() {
+    float id = float(gl_InstanceID);
+    local = vec2(gl_VertexID & 1, gl_VertexID >> 1) * 2.0 - 1.0;
+    tint = 0.6 + 0.4 * cos(id + vec3(0, 2, 4));
+    vec2 centre = 0.85 * sin(vec2(1.7, 2.9) * id + time * vec2(0.9, 0.6));
+    gl_Position = vec4(centre + local * vec2(0.09, 0.16), 0, 1);
+}"""
+_FRAGMENT = """#version 330 core
+in vec2 local;
+flat in vec3 tint;
+out vec4 colour;
+void main() {
+    float height = sqrt(max(0.0, 1.0 - dot(local, local)));
+    float light = max(0.15, dot(vec3(local, height), vec3(-0.4, 0.5, 0.77)));
+    colour = vec4(tint * light + pow(light, 40.0), smoothstep(0.0, 0.2, height));
+}"""
+
+
+@dataclass(frozen=True)
+class Load:
+    """Shares of the frame's time, on an otherwise idle machine."""
+
+    logic: float
+    drawing: float
+    burst: float = 1.0
+    """Now and then, a few frames take this many times as long."""
+
+
+LOADS = {
+    "light": Load(0.15, 0.15),
+    "medium": Load(0.25, 0.25),
+    "heavy": Load(0.35, 0.35),
+    "tight": Load(0.425, 0.425),
+    "logic": Load(0.55, 0),
+    "bursty": Load(0.15, 0.15, burst=2.5),
+    "gpu-bound": Load(0.05, 0.70),
+}
+
+
+class Renderer:
+    """Shaded balls, drawn into a framebuffer of its own."""
+
+    def __init__(self, context: Context, size: tuple[int, int] = SIZE) -> None:
+        from OpenGL import GL
+        from OpenGL.GL import shaders
+
+        gl: Any = GL
+        self.gl, self.size, self._context = gl, size, context
+        gl.glBindVertexArray(gl.glGenVertexArrays(1))
+        self._program = shaders.compileProgram(
+            shaders.compileShader(_VERTEX, gl.GL_VERTEX_SHADER),
+            shaders.compileShader(_FRAGMENT, gl.GL_FRAGMENT_SHADER),
+        )
+        self._time = gl.glGetUniformLocation(self._program, "time")
+        self.framebuffer, target = int(gl.glGenFramebuffers(1)), gl.glGenRenderbuffers(1)
+        gl.glBindRenderbuffer(gl.GL_RENDERBUFFER, target)
+        gl.glRenderbufferStorage(gl.GL_RENDERBUFFER, gl.GL_RGBA8, *size)
+        gl.glBindFramebuffer(gl.GL_FRAMEBUFFER, self.framebuffer)
+        gl.glFramebufferRenderbuffer(
+            gl.GL_FRAMEBUFFER, gl.GL_COLOR_ATTACHMENT0, gl.GL_RENDERBUFFER, target
+        )
+        gl.glViewport(0, 0, *size)
+        gl.glEnable(gl.GL_BLEND)
+        gl.glBlendFunc(gl.GL_SRC_ALPHA, gl.GL_ONE_MINUS_SRC_ALPHA)
+        gl.glUseProgram(self._program)
+
+    def draw(self, balls: int, time_s: float) -> None:
+        """Hand the frame to the driver, which is still drawing when this returns."""
+        gl = self.gl
+        gl.glClear(gl.GL_COLOR_BUFFER_BIT)
+        gl.glUniform1f(self._time, time_s)
+        gl.glDrawArraysInstanced(gl.GL_TRIANGLE_STRIP, 0, 4, balls)
+        gl.glFlush()
+
+    def present(self) -> None:
+        gl = self.gl
+        if self._context.is_visible:
+            gl.glBindFramebuffer(gl.GL_DRAW_FRAMEBUFFER, 0)
+            gl.glBlitFramebuffer(
+                0, 0, *self.size, 0, 0, *self.size, gl.GL_COLOR_BUFFER_BIT, gl.GL_NEAREST
+            )
+            gl.glBindFramebuffer(gl.GL_DRAW_FRAMEBUFFER, self.framebuffer)
+            self._context.swap()
+        gl.glFinish()
+
+
+class Scene:
+    def __init__(self, name: str, period_ms: float, renderer: Renderer | None) -> None:
+        load = LOADS[name]
+        self.name, self._burst = name, load.burst
+        self._renderer = renderer if load.drawing else None
+        self.work_ms = (load.logic + load.drawing) * period_ms * load.burst
+        self._load, self._period_ms = load, period_ms
+        self._steps = self._balls = 0
+        for _ in range(2):
+            self.calibrate()
+        # Every strategy meets the same bursts.
+        dice = random.Random(0)
+        self._bursts = {
+            start + i for start in range(8, 4000, 30) for i in range(dice.randint(1, 5))
+        }
+
+    def calibrate(self) -> None:
+        """Call with nothing else running, and often: a shared machine changes speed."""
+        load, period_ms = self._load, self._period_ms
+        self._steps = _refine(_think, self._steps, load.logic * period_ms, period_ms)
+        if self._renderer:
+            self._balls = _refine(self._render, self._balls, load.drawing * period_ms, period_ms)
+
+    def update_and_draw(self, frame: int) -> None:
+        scale = self._burst if frame in self._bursts else 1
+        _think(int(self._steps * scale))
+        if self._renderer:
+            self._renderer.draw(int(self._balls * scale), frame / 60)
+
+    def present(self) -> None:
+        if self._renderer:
+            self._renderer.present()
+
+    def _render(self, balls: int) -> None:
+        assert self._renderer is not None
+        self._renderer.draw(balls, 0)
+        self._renderer.present()
+
+
+def _think(steps: int) -> None:
+    position, speed = 0.0, 1.0
+    for _ in range(steps):
+        speed -= position * 0.01
+        position += speed * 0.01
+
+
+def _refine(work: Callable[[int], None], amount: int, target_ms: float, period_ms: float) -> int:
+    """Find how much work takes `target_ms`. It rests as frames do, since idle cores wake slowly."""
+
+    def cost_ms(amount: int, rest: bool) -> float:
+        began = now_ms()
+        work(amount)
+        took_ms = now_ms() - began
+        time.sleep(rest * max(0, period_ms / 2 - took_ms) / 1000)
+        return took_ms
+
+    if not amount:
+        amount = 8
+        while min(cost_ms(amount, False) for _ in range(3)) < target_ms / 2:
+            amount *= 2
+    return max(1, round(amount * target_ms / median(cost_ms(amount, True) for _ in range(11))))

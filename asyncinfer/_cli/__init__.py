@@ -1,0 +1,79 @@
+"""The command line: `asyncinfer bench`, `asyncinfer plan` and `asyncinfer doctor`."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from .. import Error, __version__
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # The commands run ORT in this process too.
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return int(importlib.import_module(f".{arguments.command}", __name__).run(arguments))
+    except (Error, OSError) as error:
+        print(f"asyncinfer: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("asyncinfer")
+    parser.add_argument("--version", action="version", version=f"asyncinfer {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=purpose, description=purpose)
+        sub.add_argument("--json", action="store_true", help="print JSON in place of a table")
+        sub.add_argument("--cache-dir", type=Path, help="where plans are kept")
+        return sub
+
+    bench = command("bench", "compare ways to run a model beside a render loop")
+    bench.add_argument("model", nargs="?", type=Path, help="default: a YOLOv5s-shaped network")
+    bench.add_argument("--fps", type=_positive, default=60.0, help="refresh rate (default: 60)")
+    bench.add_argument(
+        "--seconds", type=_positive, default=0.75, help="for each strategy in each scene"
+    )
+    bench.add_argument(
+        "--scenes",
+        type=lambda text: text.split(","),
+        help="any of light,medium,heavy,tight,logic,bursty,gpu-bound",
+    )
+    bench.add_argument("--pipeline", action="store_true", help="render, capture, infer and upload")
+    bench.add_argument("--window", action="store_true", help="draw in a window")
+    bench.add_argument("--plot", type=_writable, metavar="FILE.png", help="draw the results")
+    bench.add_argument("--trace", type=_writable, metavar="FILE.json", help="timeline for Perfetto")
+    plan = command("plan", "show how a model is cut, and fill the cache ahead of time")
+    plan.add_argument("model", type=Path)
+    for sub in (bench, plan):
+        sub.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N, webgpu, ...")
+        sub.add_argument("--slice-ms", type=float, help="how long a slice should be (default: 2)")
+        sub.add_argument("--threads", type=int, help="default: one per physical core")
+        sub.add_argument(
+            "--shape",
+            action="append",
+            default=[],
+            metavar="[NAME=]1x3x224x224",
+            help="for inputs of dynamic shape; may be repeated",
+        )
+        sub.add_argument("--example", type=Path, metavar="FILE.npz", help="real inputs, by name")
+    command("doctor", "show which devices and GL drivers load, and how to mend those that do not")
+    return parser
+
+
+def _positive(text: str) -> float:
+    if not 0 < float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f"{text} is not above 0")
+    return float(text)
+
+
+def _writable(text: str) -> Path:
+    if not Path(text).parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {str(Path(text).parent)!r}")
+    return Path(text)

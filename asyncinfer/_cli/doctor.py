@@ -1,0 +1,99 @@
+"""`asyncinfer doctor`: what really loads on this machine, and what to do about the rest."""
+
+import json
+import os
+import platform
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib import metadata
+from typing import Any
+
+from .. import Error, Runtime
+from .._bench.context import Context, NoContext
+from .._planning import cache
+from .._transport import system
+from ..gl._api import Api
+from ..gl._cuda import Bridge
+
+_PACKAGES = (
+    "asyncinfer", "onnxruntime-gpu", "onnxruntime", "onnxruntime-directml", "onnxruntime-ep-webgpu",
+    "cuda-bindings", "onnx", "numpy", "trio", "PyOpenGL",
+)  # fmt: skip
+_PATIENCE_S = 30
+
+
+def run(arguments: Namespace) -> int:
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    devices = {name: _try_device(name) for name in ("cpu", "cuda", "webgpu", "auto")}
+    folder = cache.location(arguments.cache_dir)
+    problems = [] if devices["cpu"]["loads"] else [devices["cpu"]["detail"]]
+    builds = [
+        n for n in ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml") if n in versions
+    ]
+    if len(builds) > 1:
+        problems.append(
+            f"{' and '.join(builds)} are both installed, and overwrite each other's files; run "
+            f"`pip uninstall -y {' '.join(builds)}`, then `pip install {builds[-1]}`"
+        )
+    if folder.exists() and not (system.is_private(folder) and os.access(folder, os.W_OK)):
+        problems.append(f"the cache {folder} is read-only or open to others, and unused; delete it")
+    report: dict[str, Any] = {
+        "versions": versions,
+        "devices": devices,
+        "gl": _try_gl("cuda" if devices["cuda"]["loads"] else "cpu"),
+        "cache": {"folder": str(folder), "megabytes": round(cache.size_of(folder) / 1e6)},
+        "problems": problems,
+    }
+    print(json.dumps(report) if arguments.json else _as_text(report))
+    return bool(problems)
+
+
+def _try_device(name: str) -> dict[str, Any]:
+    """In a worker, as a program would, so that a driver that crashes is only a finding."""
+    with Runtime(device=name, max_restarts=0) as runtime:
+        _wait_for(lambda: runtime.device or runtime._dispatcher.error)
+        detail = runtime.device or runtime._dispatcher.error or "the worker does not answer"
+        return {"loads": runtime.device is not None, "detail": str(detail)}
+
+
+def _try_gl(device: str) -> dict[str, Any]:
+    try:
+        with Context() as context, Runtime(device=device) as runtime:
+            api = Api()
+            with ThreadPoolExecutor(1) as helper:
+                bridge = Bridge(api, runtime._dispatcher, helper)
+                _wait_for(lambda: bridge.is_open() or bridge.is_decided)
+            bridge.delete()
+            return {
+                "renderer": context.renderer,
+                "version": context.version,
+                "persistent mapping": api.maps_persistently,
+                "path": f"{'cuda' if bridge.is_open() else 'pbo'} ({bridge.verdict})",
+            }
+    except (NoContext, Error) as error:
+        return {"renderer": f"none: {error}"}
+
+
+def _wait_for(condition: Callable[[], object]) -> None:
+    until_s = time.monotonic() + _PATIENCE_S
+    while not condition() and time.monotonic() < until_s:
+        time.sleep(0.01)
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    devices = {
+        name: f"runs on {found['detail']}" if found["loads"] else f"no: {found['detail']}"
+        for name, found in report["devices"].items()
+    }
+    lines = []
+    for title in ("versions", "devices", "gl", "cache"):
+        rows = devices if title == "devices" else report[title]
+        lines += [title, *(f"  {name:22} {value}" for name, value in rows.items())]
+    lines += [f"problem: {problem}" for problem in report["problems"]] or ["no problems found"]
+    return "\n".join(lines)

@@ -1,0 +1,6 @@
+"""The worker and the planner are started by name, so PyInstaller cannot see that they are needed."""
+
+from PyInstaller.utils.hooks import collect_dynamic_libs
+
+hiddenimports = ["asyncinfer._worker.__main__", "asyncinfer._planning.__main__", "asyncinfer.gl"]
+binaries = collect_dynamic_libs("onnxruntime_ep_webgpu")

@@ -1,0 +1,102 @@
+"""How much of a frame inference may use, learnt from which frames come late.
+
+The levels form a ladder. One late frame steps down, and the level is retried after a pause that
+doubles while retries keep failing at once. But frames are also late for reasons of their own, so a
+level is barred for longer only while its record is worse than that of the levels below it.
+"""
+
+import enum
+import math
+from dataclasses import dataclass
+
+_MEMORY_FRAMES = 1200
+_TOLERATED = 0.002
+"""The share of all frames that finding the right level may cost."""
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 8, 2048
+_QUICK_FAILURE = 12
+_SAMPLE_FRAMES, _RESAMPLE_FRAMES = 24, 360
+
+
+class Level(enum.IntEnum):
+    LATE_GAP = 0
+    """The second half of each gap, in case rendering goes on longer than can be seen."""
+    GAP = 1
+    NARROW = 2
+    """Also during frames, on some of the cores."""
+    WIDE = 3
+    """Also during frames, on all of them."""
+
+
+@dataclass
+class _Record:
+    frames: float = 0.0
+    late: float = 0.0
+    streak: int = 0
+    pause: int = _SHORTEST_PAUSE
+    retry_at: int = 0
+    progress_ms: float = 0.0
+    """How much inference a frame at this level gets done."""
+    samples: int = 0
+    sampled_at: int = 0
+
+
+class Governor:
+    def __init__(self, *, on_gpu: bool) -> None:
+        # A GPU has no width to choose, and no priority to shield frames, so it is slow to overlap.
+        self._ladder = [level for level in Level if not (on_gpu and level is Level.NARROW)]
+        self._patience = 240 if on_gpu else _SHORTEST_PAUSE
+        self.forget()
+
+    def forget(self) -> None:
+        """The load that the record was made under has gone."""
+        self.level = Level.GAP
+        self._frame = 0
+        self._records = {level: _Record() for level in self._ladder}
+        for level in self._ladder[2:]:
+            self._records[level].retry_at = self._patience
+
+    def judge(self, late: bool, used: Level | None, progress_ms: float | None) -> None:
+        """Take in one frame. `progress_ms` is None if inference ran out of work during it."""
+        self._frame += 1
+        for record in self._records.values():
+            record.frames *= 1 - 1 / _MEMORY_FRAMES
+            record.late *= 1 - 1 / _MEMORY_FRAMES
+        record = self._records[used or Level.LATE_GAP]
+        record.frames += 1
+        record.late += late
+        record.streak += 1
+        if late and used:
+            repeated = record.streak < _QUICK_FAILURE and self._excess(used) > 0
+            record.pause = min(_LONGEST_PAUSE, record.pause * 2) if repeated else _SHORTEST_PAUSE
+            record.retry_at, record.streak = self._frame + record.pause, 0
+        elif progress_ms is not None and used is self.level:
+            record.samples += 1
+            record.sampled_at = self._frame
+            record.progress_ms += (progress_ms - record.progress_ms) / min(record.samples, 60)
+        self.level = self._choose()
+
+    def _choose(self) -> Level:
+        allowed = Level.LATE_GAP
+        budget = _TOLERATED * sum(record.frames for record in self._records.values())
+        for level in self._ladder[1:]:
+            budget -= max(0.0, self._excess(level))
+            if budget < 0 or self._frame < self._records[level].retry_at:
+                break
+            allowed = level
+        if allowed is not Level.WIDE or Level.NARROW not in self._records:
+            return allowed
+        # Both widths are harmless. Wide can still be slower, if its threads wait for the host's.
+        widths = {level: self._records[level] for level in (Level.NARROW, Level.WIDE)}
+        for level, record in widths.items():
+            if self._frame - record.sampled_at > _RESAMPLE_FRAMES:
+                record.samples = 0
+            if record.samples < _SAMPLE_FRAMES:
+                return level
+        return max(widths, key=lambda level: widths[level].progress_ms)
+
+    def _excess(self, level: Level) -> float:
+        """Late frames at `level` beyond what the levels below predict, less one standard error."""
+        own, below = self._records[level], [r for at, r in self._records.items() if at < level]
+        weight = own.frames / max(1.0, sum(record.frames for record in below))
+        expected = weight * sum(record.late for record in below)
+        return own.late - expected - math.sqrt(own.late + weight * expected)

@@ -1,0 +1,229 @@
+"""Reading pixels and buffers back, frames later, in place of waiting for them."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from typing import Any, Literal, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._host.loops import current_loop
+from .._vocabulary.errors import Error, GLError, UsageError
+from . import _enums as E
+from ._ring import INLINE_BYTES, Ring, Slot
+from ._source import Source, gl_name, rectangle
+from ._state import Borrowed
+
+POLL_S = 0.0005
+
+_FORMATS: dict[str, tuple[int, int, np.dtype[Any], tuple[int, ...]]] = {
+    "rgba8": (E.RGBA, E.UNSIGNED_BYTE, np.dtype(np.uint8), (4,)),
+    "rgba32f": (E.RGBA, E.FLOAT, np.dtype(np.float32), (4,)),
+    "depth": (E.DEPTH_COMPONENT, E.FLOAT, np.dtype(np.float32), ()),
+}
+
+
+@dataclass(frozen=True)
+class Pixels:
+    array: NDArray[Any]
+    """The caller's to keep. An image's first row is its top one."""
+    tag: Any
+
+
+@dataclass(eq=False)
+class Transfer:
+    slot: Slot
+    size: int
+    convert: Callable[[NDArray[np.uint8]], Any]
+    """Takes the mapped bytes, perhaps on another thread, and must keep no view of them."""
+    copy: Future[Any] | None = None
+    owner: Literal["poll", "awaiter", "nobody"] = "poll"
+
+
+class Reader(Ring):
+    """Transfers end in the order in which they began."""
+
+    def __init__(self, buffers: int) -> None:
+        super().__init__(buffers, reading=True)
+        self._source = Source(self._api)
+        self._transfers: deque[Transfer] = deque()
+
+    def _begin(
+        self, slot: Slot, size: int, convert: Callable[[NDArray[np.uint8]], Any]
+    ) -> Transfer:
+        slot.fence()
+        slot.is_taken = True
+        self._transfers.append(Transfer(slot, size, convert))
+        return self._transfers[-1]
+
+    def _advance(self) -> None:
+        """Start the copy of each transfer whose fence has passed."""
+        in_order = True
+        for transfer in self._transfers:
+            if transfer.copy is None:
+                if not transfer.slot.has_passed():
+                    return
+                work = partial(transfer.convert, transfer.slot.memory(transfer.size))
+                transfer.copy = self._copy(work, inline=in_order and transfer.size <= INLINE_BYTES)
+            in_order = in_order and transfer.copy.done()
+
+    def _take(self, transfer: Transfer) -> Any:
+        """Free a finished transfer's buffer and give its result; None if it has not finished."""
+        if transfer.copy is None or not transfer.copy.done():
+            return None
+        self._transfers.remove(transfer)
+        transfer.slot.unmap()
+        transfer.slot.is_taken = False
+        return transfer.copy.result()
+
+    def _collect(self, count: int) -> list[Any]:
+        """Give up to `count` results that nobody awaits, and drop those whose awaiter has gone."""
+        self._advance()
+        results: list[Any] = []
+        for transfer in list(self._transfers):
+            if transfer.owner == "nobody":
+                with suppress(Error):
+                    self._take(transfer)
+            elif transfer.owner == "poll" and len(results) < count:
+                if (result := self._take(transfer)) is None:
+                    break
+                results.append(result)
+        return results
+
+    async def _await(self, begin: Callable[[], Transfer | None]) -> Any:
+        """The source is read at once, unless the ring is full."""
+        loop = current_loop()
+        self._check()
+        while not self._has_room():
+            await loop.sleep(POLL_S)
+            self._check()
+        transfer = begin()
+        if transfer is None:
+            raise UsageError("there is nothing to read: the size is 0")
+        try:
+            transfer.owner = "awaiter"
+            while True:
+                await loop.sleep(POLL_S)
+                self._check()
+                self._advance()
+                if (result := self._take(transfer)) is not None:
+                    return result
+        finally:
+            transfer.owner = "nobody"
+
+    def _has_room(self) -> bool:
+        self._collect(0)
+        return self._free_slot() is not None
+
+    def _release(self) -> None:
+        super()._release()
+        self._source.delete()
+        self._transfers.clear()
+
+
+class Readback(Reader):
+    """Reads framebuffers, textures and buffer objects through a ring of `buffers` PBOs."""
+
+    def __init__(self, buffers: int = 4) -> None:
+        super().__init__(buffers)
+
+    def request(
+        self,
+        framebuffer: int | None = None,
+        texture: int | None = None,
+        *,
+        size: Sequence[int] | int,
+        tag: Any = None,
+        buffer: int | None = None,
+        region: Sequence[int] | None = None,
+        format: Literal["rgba8", "rgba32f", "depth"] = "rgba8",
+        top_down: bool = False,
+        offset: int = 0,
+    ) -> bool:
+        """Start reading the source as it is now. Gives False if the ring is full or `size` is 0.
+
+        Args:
+            framebuffer: With no source named, the framebuffer being drawn to is read.
+            size: The source's width and height; for a `buffer`, the bytes to read from `offset`.
+            region: x, y, width and height, from the top left. By default, all of the source.
+            top_down: The source's first row is its top one, as in a texture made from an image.
+        """
+        self._check()
+        if not self._has_room():
+            self.dropped += 1
+            return False
+        if buffer is not None:
+            if framebuffer is not None or texture is not None or not isinstance(size, Integral):
+                raise UsageError("a buffer is read on its own, and its size is a number of bytes")
+            return self._read_buffer(gl_name(buffer), offset, int(size), tag)
+        if format not in _FORMATS:
+            raise UsageError(f"format must be one of {list(_FORMATS)}, not {format!r}")
+        api, source, dimensions = self._api, self._source, cast(Sequence[int], size)
+        area = rectangle(api, dimensions, region, top_down)
+        if not area.width or not area.height:
+            return False
+        layout, kind, dtype, channels = _FORMATS[format]
+        shape = area.height, area.width, *channels
+        nbytes, slot = math.prod(shape) * dtype.itemsize, self._free_slot()
+        assert slot is not None
+        with Borrowed(api) as state:
+            source.bind(state, framebuffer, texture, depth=format == "depth")
+            if api.is_gles:
+                self._check_gles(format)
+            if source.is_multisampled:
+                source.resolve(state, area, dimensions)
+            slot.bind(state, nbytes)
+            state.tight_rows(packing=True)
+            api.ReadPixels(*area, layout, kind, None)
+
+        def convert(data: NDArray[np.uint8]) -> Pixels:
+            return Pixels(data.view(dtype).reshape(shape)[:: 1 if top_down else -1].copy(), tag)
+
+        self._begin(slot, nbytes, convert)
+        return True
+
+    def poll(self) -> Pixels | None:
+        """Give the oldest read if it has arrived. Each read holds its buffer until it is polled."""
+        self._check()
+        return next(iter(self._collect(1)), None)
+
+    async def read(self, *sources: int | None, **options: Any) -> Pixels:
+        """Like `request`, then wait for that read under trio or asyncio.
+
+        The context must be current whenever this task runs.
+        """
+        pixels: Pixels = await self._await(
+            lambda: self._transfers[-1] if self.request(*sources, **options) else None
+        )
+        return pixels
+
+    def _read_buffer(self, buffer: int, offset: int, size: int, tag: Any) -> bool:
+        api, slot = self._api, self._free_slot()
+        assert slot is not None
+        if not api.IsBuffer(buffer):
+            raise GLError(f"{buffer} is not a buffer in this context")
+        with Borrowed(api) as state:
+            state.buffer(E.COPY_READ_BUFFER, buffer)
+            whole = api.wide_query(api.GetBufferParameteri64v, E.COPY_READ_BUFFER, E.BUFFER_SIZE)
+            if not 0 <= offset <= offset + size <= whole:
+                raise UsageError(f"buffer {buffer} has {whole} bytes, so not {size} from {offset}")
+            if not size:
+                return False
+            slot.bind(state, size)
+            api.CopyBufferSubData(E.COPY_READ_BUFFER, E.PIXEL_PACK_BUFFER, offset, 0, size)
+        self._begin(slot, size, lambda data: Pixels(data.copy(), tag))
+        return True
+
+    def _check_gles(self, format: str) -> None:
+        if format == "depth":
+            if "GL_NV_read_depth" not in self._api.extensions:
+                raise GLError("this OpenGL ES driver cannot read depth; draw it to a colour target")
+        elif self._source.is_float != (format == "rgba32f"):
+            right = "rgba32f" if self._source.is_float else "rgba8"
+            raise GLError(f"OpenGL ES does not convert as it reads; use format={right!r}")

@@ -1,0 +1,120 @@
+"""Capture's two passes: resize with an area filter, then lay the pixels out as the tensor is."""
+
+import ctypes
+from collections.abc import Sequence
+
+from .._vocabulary.errors import GLError
+from . import _enums as E
+from ._api import Api
+from ._state import Borrowed
+
+_TRIANGLE = """
+void main() { gl_Position = vec4(gl_VertexID == 1 ? 3 : -1, gl_VertexID == 2 ? 3 : -1, 0, 1); }
+"""
+
+# Both write 32-bit words: every driver can draw to them and read them, and none alters them.
+RESIZE = """
+uniform highp sampler2D source;
+uniform vec4 u[3];
+#define corner u[0].xy
+#define stride u[0].zw
+#define first ivec2(u[1].xy)
+#define last ivec2(u[1].zw)
+#define is_srgb (u[2].x > 0.0)
+out uvec4 words;
+
+vec4 stored(ivec2 at) {
+    vec4 c = texelFetch(source, clamp(at, first, last), 0);
+    if (is_srgb) {  // Fetching decoded it, but the model wants what the screen shows.
+        vec3 curve = 1.055 * pow(c.rgb, vec3(1.0 / 2.4)) - 0.055;
+        c.rgb = mix(curve, 12.92 * c.rgb, lessThan(c.rgb, vec3(0.0031308)));
+    }
+    return c;
+}
+
+void main() {
+    // A box as large as the pixel's footprint. At its least, one texel, that is bilinear.
+    vec2 box = max(abs(stride), 1.0);
+    vec2 low = corner + gl_FragCoord.xy * stride - box / 2.0, high = low + box;
+    vec4 sum = vec4(0);
+    for (float y = floor(low.y); y < high.y; y++) {
+        float tall = min(y + 1.0, high.y) - max(y, low.y);
+        for (float x = floor(low.x); x < high.x; x++) {
+            sum += tall * (min(x + 1.0, high.x) - max(x, low.x)) * stored(ivec2(x, y));
+        }
+    }
+    words = floatBitsToUint(sum / (box.x * box.y));
+}
+"""
+
+PACK = """
+uniform highp usampler2D source;
+uniform vec4 u[8];
+#define offset ivec2(u[0].xy)
+#define height int(u[0].z)
+#define interleaved u[0].w
+#define padding u[1]
+#define bias u[2]
+#define as_bytes (u[3].x > 0.0)
+#define weights(channel) u[4 + channel]
+out uvec4 words;
+
+float element(int column, int y, int plane) {
+    int x = int((float(column) + 0.5) / interleaved);
+    int channel = plane + column - x * int(interleaved);
+    ivec2 at = ivec2(x, y) - offset;
+    bool inside = all(greaterThanEqual(at, ivec2(0))) && all(lessThan(at, textureSize(source, 0)));
+    vec4 pixel = inside ? uintBitsToFloat(texelFetch(source, at, 0)) : padding;
+    return dot(pixel, weights(channel)) + bias[channel];
+}
+
+void main() {
+    ivec2 texel = ivec2(gl_FragCoord.xy);
+    int plane = int(gl_FragCoord.y / float(height)), y = texel.y - plane * height;
+    for (int word = 0; word < 4; word++) {
+        int column = texel.x * 4 + word;
+        if (as_bytes) {
+            uint four = 0u;
+            for (int i = 0; i < 4; i++) {
+                four |= uint(clamp(element(column * 4 + i, y, plane) + 0.5, 0.0, 255.0)) << (8 * i);
+            }
+            words[word] = four;
+        } else {
+            words[word] = floatBitsToUint(element(column, y, plane));
+        }
+    }
+}
+"""
+
+
+class Pass:
+    def __init__(self, api: Api, fragment: str) -> None:
+        self._api = api
+        self._program = api.CreateProgram()
+        header = "#version 300 es\nprecision highp float;\nprecision highp int;\n"
+        for kind, body in ((E.VERTEX_SHADER, _TRIANGLE), (E.FRAGMENT_SHADER, fragment)):
+            shader = api.CreateShader(kind)
+            text = ctypes.c_char_p(((header if api.is_gles else "#version 330\n") + body).encode())
+            api.ShaderSource(shader, 1, ctypes.byref(text), None)
+            api.CompileShader(shader)
+            api.AttachShader(self._program, shader)
+            api.DeleteShader(shader)
+        api.LinkProgram(self._program)
+        if not api.query(api.GetProgramiv, self._program, E.LINK_STATUS):
+            log = ctypes.create_string_buffer(2048)
+            api.GetProgramInfoLog(self._program, len(log), None, log)
+            raise GLError(f"the driver refused a shader: {log.value.decode(errors='replace')}")
+        self._uniforms = api.GetUniformLocation(self._program, b"u")
+
+    def draw(
+        self, state: Borrowed, source: int, size: tuple[int, int], numbers: Sequence[float]
+    ) -> None:
+        state.program(self._program)
+        state.texture(source)
+        state.viewport(*size)
+        values = (ctypes.c_float * len(numbers))(*numbers)
+        self._api.Uniform4fv(self._uniforms, len(numbers) // 4, values)
+        self._api.DrawArrays(E.TRIANGLES, 0, 3)
+
+    def delete(self) -> None:
+        self._api.DeleteProgram(self._program)

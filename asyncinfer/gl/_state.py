@@ -1,0 +1,118 @@
+"""Changing GL state for the length of a `with` block, so that the host never sees the change."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any, Self
+
+from . import _enums as E
+from ._api import Api
+
+_BUFFER_BINDINGS = {
+    E.PIXEL_PACK_BUFFER: E.PIXEL_PACK_BUFFER_BINDING,
+    E.PIXEL_UNPACK_BUFFER: E.PIXEL_UNPACK_BUFFER_BINDING,
+    E.COPY_READ_BUFFER: E.COPY_READ_BUFFER,
+    E.QUERY_BUFFER: E.QUERY_BUFFER_BINDING,
+}
+_PACKING = (
+    E.PACK_ALIGNMENT,
+    E.PACK_ROW_LENGTH,
+    E.PACK_SKIP_ROWS,
+    E.PACK_SKIP_PIXELS,
+    E.PACK_SWAP_BYTES,
+)
+_UNPACKING = (
+    E.UNPACK_ALIGNMENT, E.UNPACK_ROW_LENGTH, E.UNPACK_SKIP_ROWS, E.UNPACK_SKIP_PIXELS,
+    E.UNPACK_SWAP_BYTES,
+)  # fmt: skip
+
+
+class Borrowed:
+    def __init__(self, api: Api) -> None:
+        self.api = api
+        self._undo: dict[object, tuple[Callable[..., Any], tuple[Any, ...]]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for function, arguments in reversed(self._undo.values()):
+            function(*arguments)
+
+    def later(self, key: object, function: Callable[..., Any], *arguments: Any) -> None:
+        """Call this on the way out, ahead of what was asked for earlier."""
+        self._undo.setdefault(key, (function, arguments))
+
+    def buffer(self, target: int, name: int) -> None:
+        self._set(_BUFFER_BINDINGS[target], self.api.BindBuffer, target, name)
+
+    def read_from(self, name: int) -> None:
+        self._set(E.READ_FRAMEBUFFER_BINDING, self.api.BindFramebuffer, E.READ_FRAMEBUFFER, name)
+
+    def draw_to(self, name: int) -> None:
+        self._set(E.DRAW_FRAMEBUFFER_BINDING, self.api.BindFramebuffer, E.DRAW_FRAMEBUFFER, name)
+
+    def texture(self, name: int) -> None:
+        """Bind a 2D texture to unit 0."""
+        self._set(E.ACTIVE_TEXTURE, self.api.ActiveTexture, E.TEXTURE0)
+        self._set(E.TEXTURE_BINDING_2D, self.api.BindTexture, E.TEXTURE_2D, name)
+
+    def program(self, name: int) -> None:
+        self._set(E.CURRENT_PROGRAM, self.api.UseProgram, name)
+
+    def tight_rows(self, *, packing: bool) -> None:
+        api = self.api
+        names = _PACKING if packing else _UNPACKING
+        for name, wanted in zip(names[: 4 if api.is_gles else 5], (1, 0, 0, 0, 0), strict=False):
+            if (old := api.integer(name)) != wanted:
+                self.later(name, api.PixelStorei, name, old)
+                api.PixelStorei(name, wanted)
+
+    def plain_copies(self) -> None:
+        """Let blits and reads move whole rectangles of stored values."""
+        self._disable(E.SCISSOR_TEST, indexed=self.api.has_viewports)
+        self._disable(E.RASTERIZER_DISCARD)
+        if self.api.has((3, 0), "GL_EXT_sRGB_write_control"):
+            self._disable(E.FRAMEBUFFER_SRGB)
+
+    def plain_drawing(self, vertex_array: int) -> None:
+        """Let a draw reach every texel of an integer target, which blending and dithering skip."""
+        api = self.api
+        self._set(E.VERTEX_ARRAY_BINDING, api.BindVertexArray, vertex_array)
+        self._set(E.ACTIVE_TEXTURE, api.ActiveTexture, E.TEXTURE0)
+        self._set(E.SAMPLER_BINDING, api.BindSampler, 0, 0)
+        self._disable(E.CULL_FACE)
+        if not all(mask := api.integers(E.COLOR_WRITEMASK)):
+            indexed = not api.is_gles or api.version >= (3, 2)
+            function, index = (api.ColorMaski, [0]) if indexed else (api.ColorMask, [])
+            self.later(E.COLOR_WRITEMASK, function, *index, *mask)
+            function(*index, 1, 1, 1, 1)
+        if not api.is_gles:
+            for capability in (E.COLOR_LOGIC_OP, *range(E.CLIP_DISTANCE0, E.CLIP_DISTANCE0 + 8)):
+                self._disable(capability)
+            if api.integer(E.POLYGON_MODE) != E.FILL:
+                self._set(E.POLYGON_MODE, api.PolygonMode, E.FRONT_AND_BACK, E.FILL)
+
+    def viewport(self, width: int, height: int) -> None:
+        api = self.api
+        if not api.has_viewports:
+            self.later(E.VIEWPORT, api.Viewport, *api.integers(E.VIEWPORT))
+            api.Viewport(0, 0, width, height)
+            return
+        # glViewport would overwrite all the host's viewports, and round the first.
+        if E.VIEWPORT not in self._undo:
+            old = (ctypes.c_float * 4)()
+            api.GetFloatv(E.VIEWPORT, old)
+            self.later(E.VIEWPORT, api.ViewportIndexedfv, 0, old)
+        api.ViewportIndexedfv(0, (ctypes.c_float * 4)(0, 0, width, height))
+
+    def _set(self, state: int, function: Callable[..., Any], *arguments: int) -> None:
+        if state not in self._undo:
+            self._undo[state] = function, (*arguments[:-1], self.api.integer(state))
+        function(*arguments)
+
+    def _disable(self, capability: int, *, indexed: bool = False) -> None:
+        api = self.api
+        if api.IsEnabled(capability):
+            arguments = (capability, 0) if indexed else (capability,)
+            self.later(capability, api.Enablei if indexed else api.Enable, *arguments)
+            (api.Disablei if indexed else api.Disable)(*arguments)

@@ -1,0 +1,78 @@
+"""Finding out, frames later, when the GPU really finished each frame."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import median
+
+from .._host.runtime import Runtime
+from .._transport import board
+from .._vocabulary import now_ms
+from .._vocabulary.errors import GLError
+from . import _enums as E
+from ._ring import Owner
+from ._state import Borrowed
+
+_QUERIES = 8
+_RESYNC_MS = 5000.0  # The two clocks drift apart, slowly.
+
+
+class FrameTimer(Owner):
+    """Tells the scheduler how long the GPU goes on drawing after each frame's end mark.
+
+    Slices on a GPU are then held back until it has finished. Use `frame` in place of
+    `Runtime.frame`, or call `mark` just before `Runtime.end_frame`.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__()
+        api = self._api
+        if not api.has((3, 3), "GL_EXT_disjoint_timer_query"):
+            raise GLError("this OpenGL ES driver has no timestamp queries; use Runtime.frame()")
+        self.tail_ms: float | None = None
+        """From the end mark until the GPU finished, over the last few frames."""
+        self._runtime = runtime
+        self._free = [api.make(api.GenQueries) for _ in range(_QUERIES)]
+        self._pending: deque[tuple[int, float]] = deque()
+        self._tails_ms: deque[float] = deque(maxlen=7)
+        self._sync()
+
+    @contextmanager
+    def frame(self) -> Iterator[None]:
+        with self._runtime.frame():
+            yield
+            self.mark()
+
+    def mark(self) -> None:
+        self._check()
+        api, dispatcher = self._api, self._runtime._dispatcher
+        with Borrowed(api) as state:
+            if self._pending and api.has((4, 4), "GL_ARB_query_buffer_object"):
+                state.buffer(E.QUERY_BUFFER, 0)  # Or results would be written into the host's.
+            while self._pending and self._ask(E.QUERY_RESULT_AVAILABLE):
+                drawn_ms = self._ask(E.QUERY_RESULT) / 1e6 + self._offset_ms
+                query, marked_ms = self._pending.popleft()
+                self._free.append(query)
+                self._tails_ms.append(max(0.0, drawn_ms - marked_ms))
+                self.tail_ms = dispatcher.board.cells[board.GPU_TAIL_MS] = median(self._tails_ms)
+                dispatcher.note("GPU", "drawing", marked_ms, max(marked_ms, drawn_ms))
+        if now_ms() - self._synced_ms > _RESYNC_MS:
+            self._sync()
+        if self._free:
+            query = self._free.pop()
+            api.QueryCounter(query, E.TIMESTAMP)
+            self._pending.append((query, now_ms()))
+            api.Flush()
+
+    def _ask(self, what: int) -> int:
+        return self._api.wide_query(self._api.GetQueryObjectui64v, self._pending[0][0], what)
+
+    def _sync(self) -> None:
+        gpu_ms = self._api.wide_query(self._api.GetInteger64v, E.TIMESTAMP) / 1e6
+        self._synced_ms = now_ms()
+        self._offset_ms = self._synced_ms - gpu_ms
+
+    def _release(self) -> None:
+        for query in (*self._free, *(query for query, _ in self._pending)):
+            self._api.delete(self._api.DeleteQueries, query)
+        self._runtime._dispatcher.board.cells[board.GPU_TAIL_MS] = 0
