@@ -54,7 +54,8 @@ class _Plain:
 
     def __init__(self, renderer: Renderer, image: ImageInput) -> None:
         self._gl, self._size, self._image = renderer.gl, renderer.size, image
-        self._texture, self._shape = self._gl.glGenTextures(1), None
+        self._texture = self._gl.glGenTextures(1)
+        self._shape: tuple[int, ...] = ()
 
     def read(self) -> Any:
         return self._gl.glReadPixels(0, 0, *self._size, self._gl.GL_RGBA, self._gl.GL_UNSIGNED_BYTE)

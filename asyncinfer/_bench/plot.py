@@ -1,7 +1,7 @@
 """The benchmark's picture."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -28,7 +28,7 @@ def draw(
     figure = Figure(figsize=(11, 8.5), layout="constrained")
     title = "{model} ({whole_ms:.0f} ms on {device}) beside a {fps:g} Hz loop; {machine}"
     figure.suptitle(title.format(**setting), parse_math=False)
-    top, middle, bottom = figure.subfigures(3, 1, height_ratios=[1.15, 1, 0.7])
+    top, middle, bottom = cast(Any, figure.subfigures(3, 1, height_ratios=[1.15, 1, 0.7]))
     period_ms = 1000 / setting["fps"]
     _trade_offs(top, results)
     scene = "heavy" if "heavy" in results else next(iter(results))

@@ -140,7 +140,7 @@ def _print_table(setting: dict[str, Any], results: dict[str, list[Figures]]) -> 
     out.print(table)
     frames = round(setting["seconds"] * setting["fps"])
     out.print(
-        f"Each row is about {frames} frames; --seconds buys precision. A frame is late if it misses "
-        "its refresh. Host is the median time per frame inside the strategy's calls. Age runs "
-        "from an input to its result."
+        f"Each row is about {frames} frames; --seconds buys precision. A frame is late if it "
+        "misses its refresh. Host is the median time per frame inside the strategy's calls. Age "
+        "runs from an input to its result."
     )

@@ -22,9 +22,8 @@ console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 def progress_bar() -> Progress:
     """It is redrawn only when told, so that no thread of its own disturbs a measurement."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
-    return Progress(
-        *columns, TimeElapsedColumn(), console=console, transient=True, auto_refresh=False
-    )
+    options: Any = {"transient": True, "auto_refresh": False, "disable": not console.is_terminal}
+    return Progress(*columns, TimeElapsedColumn(), console=console, **options)
 
 
 class Loaded(NamedTuple):

@@ -60,7 +60,8 @@ class Stage:
             for name in self.inputs:
                 value = values.get(name)
                 if type(value) is np.ndarray:
-                    binding.bind_cpu_input(name, value)
+                    # bind_cpu_input would not find an input that has a default.
+                    binding.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(value))
                 elif type(value) is DevicePointer:
                     dtype = np.dtype(value.dtype).type
                     binding.bind_input(name, *device.memory, dtype, value.shape, value.address)

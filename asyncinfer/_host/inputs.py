@@ -124,7 +124,8 @@ class Reader:
         if not kind.startswith("tensor"):
             return copy.deepcopy(value)
         if type(value) is Placed:
-            if np.dtype(value.packed[0]).name == spec.dtype:
+            dtype = np.dtype(value.packed[0])
+            if dtype.name == spec.dtype and dtype.isnative:
                 _check_shape(spec, value.packed[1])
                 return value
             value = value.owner

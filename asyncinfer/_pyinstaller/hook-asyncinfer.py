@@ -1,4 +1,4 @@
-"""The worker and the planner are started by name, so PyInstaller cannot see that they are needed."""
+"""The worker and the planner are started by name, which PyInstaller cannot see."""
 
 from PyInstaller.utils.hooks import collect_dynamic_libs
 

@@ -14,6 +14,7 @@ _TOLERATED = 0.002
 """The share of all frames that finding the right level may cost."""
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 8, 2048
 _QUICK_FAILURE = 12
+_RUNG_FRAMES = 3
 _SAMPLE_FRAMES, _RESAMPLE_FRAMES = 24, 360
 
 
@@ -69,7 +70,10 @@ class Governor:
             repeated = record.streak < _QUICK_FAILURE and self._excess(used) > 0
             record.pause = min(_LONGEST_PAUSE, record.pause * 2) if repeated else _SHORTEST_PAUSE
             record.retry_at, record.streak = self._frame + record.pause, 0
-        elif progress_ms is not None and used is self.level:
+            if used is Level.WIDE and (narrow := self._records.get(Level.NARROW)):
+                narrow.retry_at = max(narrow.retry_at, self._frame + _SHORTEST_PAUSE // 2)
+        elif progress_ms is not None:
+            record = self._records[self.level]
             record.samples += 1
             record.sampled_at = self._frame
             record.progress_ms += (progress_ms - record.progress_ms) / min(record.samples, 60)
@@ -80,9 +84,14 @@ class Governor:
         budget = _TOLERATED * sum(record.frames for record in self._records.values())
         for level in self._ladder[1:]:
             budget -= max(0.0, self._excess(level))
-            if budget < 0 or self._frame < self._records[level].retry_at:
+            record = self._records[level]
+            if budget < 0:
+                record.retry_at = max(record.retry_at, self._frame + 1)
+            if self._frame < record.retry_at:
                 break
             allowed = level
+            if self._frame < record.retry_at + _RUNG_FRAMES:
+                break  # Stand on each rung before trying the next.
         if allowed is not Level.WIDE or Level.NARROW not in self._records:
             return allowed
         # Both widths are harmless. Wide can still be slower, if its threads wait for the host's.

@@ -26,7 +26,7 @@ from .queue import Queue, Task
 FLOOR = 0.05
 """The share of the time that inference gets when frames leave none."""
 
-_SLACK_MS, _STARVED_MS, _MAX_OWED_MS = 2.0, 20.0, 100.0
+_SLACK_MS, _STARVED_MS, _MAX_ARREARS_MS = 2.0, 10.0, 5000.0
 _TINY_SHARE = 0.02  # Of a period, for all tiny jobs together.
 _MAX_IN_FLIGHT_MS = 8.0
 _WHOLE_AFTER_MS = 5000.0
@@ -123,12 +123,14 @@ class Scheduler:
             return self._grant(task, None, Form.WIDE, _MAX_IN_FLIGHT_MS, polite=False)
 
         if self._decided_ms is not None:
-            self._owed_ms = min(_MAX_OWED_MS, self._owed_ms + FLOOR * (now_ms - self._decided_ms))
+            self._owed_ms += FLOOR * min(now_ms - self._decided_ms, _MAX_ARREARS_MS)
         self._decided_ms = now_ms
         next_mark = Wait(frames.marked_ms + STOPPED_MS)
         if self._allowance_ms <= 0:
+            self._owed_ms = 0.0  # The budget outranks the floor.
             return next_mark
-        cost_ms, polite = task.costs.wide_ms[task.next], self._owed_ms < _STARVED_MS
+        cost_ms = task.costs.wide_ms[task.next]
+        polite = self._owed_ms < cost_ms + _STARVED_MS
         tiny_ms = frames.period_ms * _TINY_SHARE - frame.tiny_ms
         if cost_ms <= tiny_ms and task.remaining_ms <= tiny_ms:
             frame.tiny_ms += cost_ms
@@ -140,13 +142,15 @@ class Scheduler:
         opens_ms, closes_ms = self._gap()
         room_ms = min(closes_ms - now_ms, self._allowance_ms, _MAX_IN_FLIGHT_MS)
         in_gap = opens_ms <= now_ms and not frames.is_open
-        is_owed = self._owed_ms >= min(cost_ms + _SLACK_MS, _MAX_OWED_MS)
-        if (is_owed or not polite) and self._floor_ms < 2 * FLOOR * frames.period_ms:
-            if now_ms >= opens_ms and (is_owed or in_gap):
+        is_owed = not polite or self._owed_ms >= cost_ms + _SLACK_MS
+        if is_owed and self._floor_ms < 2 * FLOOR * frames.period_ms:
+            if now_ms >= opens_ms:
                 self._floor_ms += cost_ms
                 return self._grant(task, Level.LATE_GAP, Form.WIDE, room_ms, polite)
-            if now_ms < opens_ms and level <= Level.GAP:
+            if level <= Level.GAP or not polite:
                 return Wait(opens_ms)
+        if not polite:
+            return next_mark
         if level is Level.WIDE:
             return self._grant(task, level, Form.WIDE, room_ms)
         if level is Level.NARROW:

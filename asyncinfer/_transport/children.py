@@ -39,5 +39,5 @@ def take_over_if_child() -> None:
         try:
             importlib.import_module(f"{module}.__main__").main()
         except BaseException:
-            sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+            sys.excepthook(*sys.exc_info())
         os._exit(1)

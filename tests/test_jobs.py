@@ -1,0 +1,246 @@
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
+import numpy as np
+import pytest
+
+import asyncinfer
+
+from .helpers import (
+    FOREVER,
+    assert_balanced,
+    assert_identical,
+    build,
+    chain,
+    count,
+    counter,
+    floats,
+    plain,
+    python,
+    session,
+    sliced,
+    stopped,
+    until,
+)
+
+
+def test_many_tasks_each_get_their_own_answer(run):
+    reference, answered = session(chain()), []
+
+    async def main():
+        async def ask(number):
+            x = floats(1 + number * 37 % 900, 8, seed=number)
+            assert_identical(await runtime.infer(x), plain(reference, x))
+            answered.append(number)
+
+        async with asyncinfer.Runtime(chain(), max_pending=5) as runtime:
+            for _ in ("while it loads", "once it has"):
+                async with anyio.create_task_group() as group:
+                    for number in range(32):
+                        group.start_soon(ask, number)
+            assert (runtime.device, runtime.statistics().done) == ("cpu", 64)
+
+    run(main)
+    assert len(answered) == 64
+
+
+def test_one_runtime_serves_several_loops_and_threads_at_once(load):
+    model, reference = load(chain()), session(chain())
+
+    def client(number):
+        async def main():
+            return await model.infer(x)
+
+        x = floats(3, 8, seed=number)
+        result = anyio.run(main, backend=("trio", "asyncio")[number % 2]) if number % 3 else None
+        assert_identical(model.submit(x).wait() if result is None else result, plain(reference, x))
+
+    with ThreadPoolExecutor(6) as pool:
+        assert len(list(pool.map(client, range(120)))) == 120
+
+
+def test_cancelling_the_await_cancels_the_job(run):
+    async def main():
+        async with asyncinfer.Runtime(counter(), example=count(1)) as runtime:
+            await runtime.ready()
+            with anyio.move_on_after(0.1) as scope:
+                await runtime.infer(count(FOREVER))
+            assert scope.cancelled_caught
+            assert_identical(await runtime.submit(count(3)), plain(counter(), count(3)))
+            assert runtime.statistics().cancelled == 1
+
+    run(main)
+
+
+def test_a_job_cancelled_in_its_second_slice_starts_no_more():
+    with asyncinfer.Runtime(counter(), slice_ms=0) as runtime:
+        runtime.wait_ready()
+        assert len(runtime.plan.slices) == 10
+        a, b = runtime.submit(count(FOREVER)), runtime.submit(count(2))
+        until(lambda: runtime.statistics().slices == 1)
+        with pytest.raises(asyncinfer.UnfinishedError):
+            a.wait(0.1)
+        assert a.cancel() and not a.cancel()
+        assert_identical(b.wait(), plain(counter(), count(2)))
+        assert runtime.statistics().slices == 2 + 10
+        with pytest.raises(asyncinfer.JobCancelled):
+            a.result()
+        assert not b.cancel()
+
+
+@pytest.mark.parametrize("rows", [2, 5000])
+def test_a_result_outlives_later_jobs_and_the_runtime(rows):
+    with asyncinfer.Runtime(chain()) as runtime:
+        kept = runtime.submit(floats(rows, 8)).wait()[1:]
+        for seed in range(1, 51):
+            runtime.submit(floats(rows, 8, seed=seed)).wait()[:] = 0
+    assert_identical(kept, plain(chain(), floats(rows, 8))[1:])
+
+
+def test_priorities_and_deadlines(shared_runtime, load):
+    model, order = load(chain(), example=floats(1, 8)), []
+    model.wait_ready()
+    with stopped(shared_runtime):
+        jobs = [model.submit(floats(1, 8), priority=p, tag=p) for p in (0, -1, 2, np.int64(1))]
+        late = model.submit(floats(1, 8), deadline_ms=1e-6)
+        timely = model.submit(floats(1, 8), deadline_ms=1e6, tag="timely")
+        for job in (*jobs, timely):
+            job.add_done_callback(lambda job: order.append(job.tag))
+    until(lambda: len(order) == 5)
+    assert order == [2, 1, "timely", 0, -1]
+    with pytest.raises(asyncinfer.JobDropped, match="deadline"):
+        late.result()
+    assert_balanced(shared_runtime)
+
+
+def test_limits_refuse_submit_and_host_calls_go_on_while_the_worker_is_stopped():
+    with asyncinfer.Runtime(chain(), max_pending=600, max_pending_bytes=10_000_000) as runtime:
+        runtime.wait_ready()
+        x = floats(500, 8)  # These travel inside the socket, and overfill it many times.
+        with stopped(runtime):
+            jobs = [runtime.submit(x) for _ in range(599)]
+            with pytest.raises(asyncinfer.LimitError, match="max_pending_bytes=10,000,000"):
+                runtime.submit(floats(50_000, 8))
+            jobs.append(runtime.submit(x))
+            with pytest.raises(asyncinfer.LimitError, match="max_pending=600"):
+                runtime.submit(x)
+            with runtime.frame(), pytest.raises(asyncinfer.UnfinishedError):
+                jobs[0].result()
+        expected = plain(chain(), x)
+        for job in reversed(jobs):
+            assert_identical(job.wait(), expected)
+        assert runtime.statistics().pending_bytes == 0
+
+
+def test_a_callback_that_fails_or_waits_harms_nothing(shared_runtime, load, monkeypatch):
+    errors = []
+    monkeypatch.setattr("sys.excepthook", lambda kind, *_: errors.append(kind))
+    model = load(chain())
+    with stopped(shared_runtime):
+        job = model.submit(floats(1, 8))
+        job.add_done_callback(lambda _: 1 / 0)
+        job.add_done_callback(lambda _: model.submit(floats(1, 8)).wait())
+    until(lambda: len(errors) == 2)
+    assert errors == [ZeroDivisionError, asyncinfer.UsageError]
+    threads = []
+    job.add_done_callback(lambda _: threads.append(threading.current_thread()))
+    assert threads == [threading.current_thread()]
+
+
+def test_outputs_picks_inner_tensors(load):
+    x = floats(2, 8)
+    result = load(chain(), outputs=["t0"]).submit(x).wait()
+    assert_identical(result, {"t0": -x})
+    with pytest.raises(asyncinfer.ModelError, match=r"no tensor 't00'.*'t0'"):
+        load(chain(), outputs=["t00"]).wait_ready()
+
+
+def test_unloading_cancels_one_models_jobs_only(shared_runtime, load):
+    endless, other = load(counter()), load(chain())
+    endless.wait_ready()
+    job = endless.submit(count(FOREVER))
+    endless.unload()
+    for call in (job.result, lambda: endless.submit(count(1)), endless.stream):
+        with pytest.raises(asyncinfer.ClosedError, match="unloaded"):
+            call()
+    assert_identical(other.submit(floats(1, 8)).wait(), plain(chain(), floats(1, 8)))
+    assert endless.status.phase == "unloaded"
+
+
+def test_waiting_jobs_of_one_shape_run_as_a_batch(shared_runtime, load):
+    text = "g (int64[N, L] i) => (float[N, L] y, int64[N, L] j) { y = Gather(table, i) j = Neg(i) }"
+    source = build(text, table=floats(100))
+    model = load(source, max_batch=8, example=[[1, 2]])
+    model.wait_ready()
+    lone = model.submit([[5, 6]])
+    lone.wait()
+    assert lone.timing.batch == 1
+    requests = [[[n, n + 1]] for n in range(7)] + [[[1, 2, 3]], [[1, 2], [3, 4]], [[7, 8]]]
+    with stopped(shared_runtime):
+        jobs = [model.submit(request) for request in requests]
+        jobs[3].cancel()
+    for job, request in zip(jobs, requests, strict=True):
+        if job is not jobs[3]:
+            assert_identical(job.wait(), plain(source, np.array(request)))
+    assert [jobs[i].timing.batch for i in (0, 7, 8, 9)] == [7, 1, 2, 2]
+
+    with stopped(shared_runtime):
+        good, bad = model.submit([[1]]), model.submit([[1000]])
+    assert_identical(good.wait(), plain(source, np.array([[1]])))
+    with pytest.raises(asyncinfer.InferenceError):
+        bad.wait()
+
+
+def test_a_model_that_cannot_batch_is_refused_or_run_singly(shared_runtime, load):
+    with pytest.raises(asyncinfer.ModelError, match="dynamic first axis"):
+        load(chain(batch=1), max_batch=4).wait_ready()
+    model = load(
+        build("g (float[N] x) => (float[M] y) { y = Concat<axis = 0>(x, x) }"), max_batch=4
+    )
+    model.wait_ready()
+    with stopped(shared_runtime):
+        jobs = [model.submit([n]) for n in range(3)]
+    assert [job.wait().tolist() for job in jobs] == [[0, 0], [1, 1], [2, 2]]
+
+
+def test_frames_timing_and_the_timeline(tmp_path):
+    with asyncinfer.Runtime(chain(batch=1), slice_ms=0, timeline=True) as runtime:
+        runtime.wait_ready()
+        assert runtime.submit(floats(1, 8)).frame is None
+        jobs = [sliced(runtime, runtime, floats(1, 8)) for _ in range(3)]
+        assert [job.frame for job in jobs] == [0, 1, 2]
+        t = jobs[-1].timing
+        parts = t.gpu_wait_ms, t.transfer_ms, t.queue_ms, t.gap_wait_ms, t.compute_ms
+        assert min(parts) >= 0 and sum(parts) == pytest.approx(t.total_ms)
+        assert t.slices == len(runtime.plan.slices) > 5
+        runtime.timeline().save(tmp_path / "trace.json")
+    names = [
+        event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    ]
+    assert names.count("slice 0 (wide)") == 4
+    assert {"frame 2", "copy inputs", "copy results"} <= set(names)
+
+
+def test_the_host_is_left_as_it_was(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(chain())
+    (tmp_path / "onnx.py").write_text("raise SystemExit('the worker was shadowed')")
+    (tmp_path / "game.py").write_text("""if True:
+        import os, signal, sys
+        before = dict(os.environ), [signal.getsignal(s) for s in signal.valid_signals()]
+        import asyncinfer
+        with asyncinfer.Runtime("m.onnx") as runtime:
+            runtime.submit([[0] * 8]).wait()
+        assert before == (dict(os.environ), [signal.getsignal(s) for s in signal.valid_signals()])
+        print(sorted({"onnx", "onnxruntime", "OpenGL", "trio", "asyncio"} & set(sys.modules)))
+    """)
+    assert python("game.py", cwd=tmp_path, env={"ORT_DISABLE_TELEMETRY": None}) == "[]\n"
+
+
+def test_the_public_names():
+    assert {name for name in asyncinfer.__all__ if not issubclass(getattr(asyncinfer, name), asyncinfer.Error)} == {
+        "Job", "Model", "Plan", "Runtime", "Slice", "Spawned", "Statistics", "Status", "Stream",
+        "TensorSpec", "Timeline", "Timing",
+    }  # fmt: skip
+    assert asyncinfer.gl.__all__ == ["Capture", "FrameTimer", "Pixels", "Readback", "Upload"]

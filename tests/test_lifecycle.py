@@ -1,0 +1,296 @@
+"""Whatever happens to worker or host, every job ends once and nothing is left behind."""
+
+import gc
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import asyncinfer
+
+from .helpers import (
+    FOREVER,
+    RECURRENT,
+    ROOT,
+    assert_balanced,
+    assert_identical,
+    build,
+    chain,
+    count,
+    counter,
+    floats,
+    is_gone,
+    plain,
+    python,
+    stopped,
+    until,
+    worker,
+)
+
+X = floats(2, 8)
+
+
+def test_a_killed_worker_fails_its_jobs_and_restarts_from_the_cache(tmp_path):
+    (path := tmp_path / "m.onnx").write_bytes(counter())
+    with asyncinfer.Runtime(path, max_restarts=2) as runtime:
+        runtime.wait_ready()
+        path.unlink()
+        for restarts in (1, 2):
+            jobs = [runtime.submit(count(FOREVER)) for _ in range(3)]
+            worker(runtime).kill()
+            for job in jobs:
+                with pytest.raises(asyncinfer.WorkerError, match="signal 9.*memory"):
+                    job.wait()
+            assert_identical(runtime.submit(count(2)).wait(), plain(counter(), count(2)))
+            assert runtime.statistics().restarts == restarts
+        job = runtime.submit(count(FOREVER))
+        worker(runtime).send_signal(signal.SIGSEGV)
+        for call in (job.wait, lambda: runtime.submit(count(1)), lambda: runtime.load(chain())):
+            with pytest.raises(asyncinfer.WorkerError, match="signal 11.*max_restarts=2"):
+                call()
+        assert_balanced(runtime)
+
+
+def test_a_stopped_worker_is_replaced():
+    with asyncinfer.Runtime(chain(), hang_timeout_s=1.5) as runtime:
+        runtime.submit(X).wait()
+        with stopped(runtime) as process:
+            with pytest.raises(asyncinfer.WorkerError, match=r"no sign of life for 1\.5 s"):
+                runtime.submit(X).wait()
+            assert is_gone(process)
+        assert_identical(runtime.submit(X).wait(), plain(chain(), X))
+
+
+def test_a_long_job_is_not_a_hang():
+    with asyncinfer.Runtime(counter(), hang_timeout_s=1.5) as runtime:
+        runtime.wait_ready()
+        with pytest.raises(asyncinfer.UnfinishedError):
+            runtime.submit(count(FOREVER)).wait(3)
+
+
+def test_running_out_of_memory_fails_only_that_job(load):
+    model = load(build("g (int64[1] n) => (float[?] y) { y = ConstantOfShape(n) }"))
+    with pytest.raises(asyncinfer.InferenceError, match="(?i)alloc"):
+        model.submit([1 << 50]).wait()
+    assert model.submit([2]).wait().tolist() == [0, 0]
+
+
+def test_a_killed_planner_fails_only_its_model(tmp_path):
+    with asyncinfer.Runtime(chain(), cache_dir=tmp_path) as runtime:
+        until(worker(runtime).children)[0].kill()
+        with pytest.raises(asyncinfer.ModelError, match="its planner was killed"):
+            runtime.wait_ready()
+        assert_identical(runtime.load(chain()).submit(X).wait(), plain(chain(), X))
+
+
+def test_lost_state_is_reported_until_reset():
+    with asyncinfer.Runtime(RECURRENT) as runtime:
+        stream, x = runtime.stream(state={"next": "h"}), floats(1, 4)
+        first = stream.push(x).wait()
+        stream.poll()
+        worker(runtime).kill()
+        until(lambda: runtime.statistics().restarts)
+        for call in (lambda: stream.push(x), stream.poll):
+            with pytest.raises(asyncinfer.StateLostError, match="reset"):
+                call()
+        stream.reset()
+        assert_identical(stream.push(x).wait(), first)
+
+
+def test_closing_from_many_threads_and_from_a_callback():
+    runtime = asyncinfer.Runtime(counter())
+    quick = runtime.submit(count(1))
+    endless, process = runtime.submit(count(FOREVER)), worker(runtime)
+    quick.add_done_callback(lambda _: runtime.close())
+    with pytest.raises(asyncinfer.ClosedError):
+        endless.wait()
+    threads = [threading.Thread(target=runtime.close) for _ in range(4)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    assert is_gone(process) and endless.state == "cancelled"
+    with runtime.frame(), pytest.raises(asyncinfer.ClosedError):
+        runtime.submit(floats(9000))
+
+
+def test_closing_does_not_wait_for_a_stopped_worker():
+    with asyncinfer.Runtime(chain()) as runtime, stopped(runtime) as process:
+        runtime.close()
+        assert is_gone(process)
+
+
+HOST = """
+import os, sys, threading, time, numpy as np, asyncinfer
+runtime = asyncinfer.Runtime(open(sys.argv[1], "rb").read(), cache_dir=sys.argv[2], slice_ms=0)
+stream, until = runtime.stream(), time.monotonic() + float(sys.argv[4])
+print(flush=True)
+while time.monotonic() < until or sys.argv[3].startswith("SIG"):
+    with runtime.frame():
+        stream.push(np.ones((2000, 8), "f"))
+        stream.poll()
+    time.sleep(0.002)
+{"close": runtime.close, "exit": sys.exit, "_exit": lambda: os._exit(0)}[sys.argv[3]]()
+"""
+
+
+@pytest.mark.parametrize("ending", ["close", "exit", "_exit", "SIGINT", "SIGKILL"])
+def test_a_host_that_ends_at_any_moment_leaves_nothing(tmp_path, ending):
+    (tmp_path / "m.onnx").write_bytes(chain())
+    (scratch := tmp_path / "tmp").mkdir()
+    with asyncinfer.Runtime(chain(), cache_dir=tmp_path / "warm", slice_ms=0) as runtime:
+        runtime.submit(floats(2000, 8)).wait()
+    dice = random.Random(ending)
+    for attempt in range(10):
+        delay_s, cache = dice.random() ** 3 * 1.6, tmp_path / ("warm", "cold")[attempt % 2]
+        host = subprocess.Popen(
+            [sys.executable, "-c", HOST, tmp_path / "m.onnx", cache, ending, str(delay_s)],
+            env=os.environ | {"TMPDIR": str(scratch)},
+            stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, process_group=0,
+        )  # fmt: skip
+        host.stdout.readline()
+        if ending.startswith("SIG"):
+            time.sleep(delay_s)
+            os.killpg(host.pid, getattr(signal, ending))
+        errors = host.communicate(timeout=60)[1]
+        assert errors.count("Traceback") == (ending == "SIGINT"), errors
+        until(
+            lambda: (
+                not [
+                    p
+                    for p in psutil.process_iter(["environ"])
+                    if (p.info["environ"] or {}).get("TMPDIR") == str(scratch)
+                ]
+            )
+        )
+        assert not list(scratch.iterdir()) and not list(cache.glob("*/staging-*"))
+
+
+def test_a_forked_child_is_refused_and_the_parent_goes_on(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(chain())
+    script = """
+        import os, sys, numpy as np, asyncinfer
+        x = np.ones((5000, 8), "f")
+        runtime = asyncinfer.Runtime(sys.argv[1])
+        result, pending = runtime.submit(x).wait(), runtime.submit(x)
+        expected, (gate, opener) = result.copy(), os.pipe()
+        if not os.fork():
+            for call in (lambda: runtime.submit(x), runtime.begin_frame, runtime.wait_ready):
+                try:
+                    call()
+                except asyncinfer.UsageError as error:
+                    print("forked" in str(error))
+            runtime.close()
+            os.read(gate, 1)
+            print(np.array_equal(result, expected))
+            sys.exit()
+        del result
+        for _ in range(5):
+            runtime.submit(-x).wait()
+        os.write(opener, b"!")
+        os.wait()
+        print(np.array_equal(runtime.submit(x).wait(), expected))
+    """
+    assert python(script, tmp_path / "m.onnx").split() == ["True"] * 5
+
+
+def footprint(*processes):
+    gc.collect()
+    return [(p.num_threads(), p.num_fds(), p.memory_info().rss / 2**20) for p in processes]
+
+
+def assert_flat(before, after):
+    for (threads, fds, megabytes), now in zip(before, after, strict=True):
+        assert now[0] <= threads and now[1] <= fds and now[2] < megabytes + 8
+
+
+def test_twenty_runtimes_leave_nothing(run):
+    async def use():
+        async with asyncinfer.Runtime(chain(batch=5000)) as runtime:
+            await runtime.infer(floats(5000, 8))
+        runtime.close()
+
+    run(use)
+    before = footprint(psutil.Process())
+    for _ in range(20):
+        run(use)
+    assert_flat(before, footprint(psutil.Process()))
+
+
+def test_a_hundred_thousand_jobs_leave_nothing():
+    def burst():
+        for job in [runtime.submit(large if n % 100 == 0 else X) for n in range(1000)]:
+            job.wait()
+
+    large = floats(1000, 8)
+    with asyncinfer.Runtime(chain(), example=large) as runtime:
+        runtime.wait_ready()
+        burst()
+        processes = psutil.Process(), worker(runtime)
+        before = footprint(*processes)
+        for _ in range(100):
+            burst()
+        assert_flat(before, footprint(*processes))
+        assert runtime.statistics().done == 101_000
+
+
+def test_an_idle_runtime_is_still_and_opens_no_port():
+    with asyncinfer.Runtime(chain(batch=2)) as runtime:
+        runtime.wait_ready()
+        runtime.submit(X).wait()
+        process = worker(runtime)
+        assert not [c for p in (process, *process.children()) for c in p.net_connections("inet")]
+        until(lambda: not process.children())
+        switches = sum(sum(psutil.Process(t.id).num_ctx_switches()) for t in process.threads())
+        began_s = time.monotonic()
+        time.sleep(1)
+        woken = (
+            sum(sum(psutil.Process(t.id).num_ctx_switches()) for t in process.threads()) - switches
+        )
+        assert woken < 100 * (time.monotonic() - began_s) or process.children()
+
+
+def test_jobs_finish_with_every_core_taken_and_frames_running():
+    hogs = [
+        subprocess.Popen([sys.executable, "-c", "while 1: pass"]) for _ in range(psutil.cpu_count())
+    ]
+    try:
+        with asyncinfer.Runtime(chain(8, 256, 256), slice_ms=0) as runtime:
+            runtime.wait_ready()
+            jobs = [runtime.submit(floats(256, 256)) for _ in range(5)]
+
+            def frame():
+                with runtime.frame():
+                    time.sleep(0.01)
+                    return jobs[-1].done()
+
+            until(frame, 200)
+            assert_identical(jobs[-1].result(), plain(chain(8, 256, 256), floats(256, 256)))
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+
+
+def test_a_full_or_read_only_cache_and_a_tiny_dev_shm(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(source := chain(width=512))
+    (tmp_path / "full").mkdir()
+    script = """
+        import sys, numpy as np, asyncinfer
+        for cache in sys.argv[2:]:
+            with asyncinfer.Runtime(sys.argv[1], cache_dir=cache, example=np.ones((1, 512)), slice_ms=0) as runtime:
+                print(float(runtime.submit(np.ones((40000, 512), "f")).wait()[-1, 0]))
+    """
+    mounts = 'mount -t tmpfs -o size=1m none "$0" && mount -t tmpfs -o size=1m none /dev/shm && exec "$@"'
+    prefix = "unshare", "--map-root-user", "--mount", "sh", "-c", mounts, str(tmp_path / "full")
+    printed = python(script, tmp_path / "m.onnx", tmp_path / "full", "/proc/nowhere", prefix=prefix)
+    assert [float(line) for line in printed.split()] == [
+        plain(source, floats(40000, 512) * 0 + 1)[-1, 0]
+    ] * 2

@@ -1,0 +1,221 @@
+import os
+import pickle
+import shutil
+import zipfile
+
+import numpy as np
+import onnx
+import pytest
+
+import asyncinfer
+from asyncinfer._planning import cache
+from asyncinfer._vocabulary.limits import MAX_NODES
+
+from .helpers import assert_identical, build, chain, floats, parse, plain, sliced, until
+
+WIDE = chain(width=64, batch=1)
+X = floats(1, 64)
+
+
+def steps(model):
+    model.wait_ready()
+    return {step for step, _ in model.status.spent_ms}
+
+
+def save_external(folder, seed=0):
+    model = parse(
+        "g (float[1, 64] x) => (float[1, 64] y) { m = MatMul(x, w) y = Sin(m) }",
+        w=floats(64, 64, seed=seed),
+    )
+    folder.mkdir(exist_ok=True)
+    (folder / "w.data").unlink(missing_ok=True)
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="w.data")
+    return folder / "m.onnx"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        (b"", "is empty"),
+        (WIDE[: len(WIDE) // 2], "truncated"),
+        (b"hello, world", "not an ONNX model"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n", "git lfs pull"),
+        (b"PK\x03\x04" + bytes(60), "PyTorch"),
+        (pickle.dumps({"weights": 1}, 2), "PyTorch"),
+        (b"\x1c\0\0\0TFL3" + bytes(60), "TensorFlow Lite"),
+        (b"<!DOCTYPE html><html>", "web page"),
+        (build("g (float x) => (float y) { y = Nonsense(x) }"), "Nonsense"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_named_with_its_cause(load, tmp_path, content, cause):
+    path = tmp_path / "bad model.onnx"
+    if content is not None:
+        path.write_bytes(content)
+    model = load(path)
+    job = model.submit(X)
+    for call in (job.wait, model.wait_ready, lambda: model.submit(X)):
+        with pytest.raises(asyncinfer.ModelError, match=rf"(?s)bad model\.onnx.*{cause}"):
+            call()
+    assert (model.status.phase, job.state) == ("failed", "failed")
+
+
+def test_a_folder_or_a_pipe_is_refused_without_being_read(load, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path, tmp_path / "pipe"):
+        with pytest.raises(asyncinfer.ModelError, match="is not a file"):
+            load(path).wait_ready()
+
+
+def test_a_graph_past_the_limit_is_refused(load):
+    model = parse("g (float x) => (float y) { y = Neg(x) }")
+    model.graph.node.extend([model.graph.node[0]] * MAX_NODES)
+    with pytest.raises(asyncinfer.ModelError, match="50,001 nodes, and the limit is 50,000"):
+        load(model.SerializeToString()).wait_ready()
+
+
+def test_odd_relative_paths_survive_chdir(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = save_external(tmp_path / "my mödels 模型")
+    with asyncinfer.Runtime("my mödels 模型/m.onnx", cache_dir="cäche [1]") as runtime:
+        monkeypatch.chdir("/")
+        assert_identical(runtime.submit(X).wait(), plain(path, X))
+    assert (tmp_path / "cäche [1]").is_dir()
+
+
+def test_external_weights_are_part_of_the_model(load, tmp_path):
+    for seed in (0, 1):
+        path = save_external(tmp_path, seed)
+        assert_identical(load(path, slice_ms=0).submit(X).wait(), plain(path, X))
+    assert_identical(load(path, outputs=["y"]).submit(X).wait()["y"], plain(path, X))
+    (tmp_path / "w.data").unlink()
+    with pytest.raises(asyncinfer.ModelError, match=r"'w\.data', which is missing"):
+        load(path).wait_ready()
+
+
+@pytest.mark.parametrize("location", ["../w.data", "ABSOLUTE", "..\\w.data", "link"])
+def test_external_weights_cannot_leave_the_models_folder(load, tmp_path, location):
+    model = onnx.load(save_external(tmp_path), load_external_data=False)
+    (inner := tmp_path / "inner").mkdir()
+    (inner / "link").symlink_to(tmp_path / "w.data")
+    model.graph.initializer[0].external_data[0].value = location.replace(
+        "ABSOLUTE", str(tmp_path / "w.data")
+    )
+    (inner / "m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(asyncinfer.ModelError, match="outside its own folder"):
+        load(inner / "m.onnx").wait_ready()
+
+
+def test_a_download_caches_links_are_followed(load, tmp_path):
+    path = save_external(tmp_path / "blobs")
+    (snapshot := tmp_path / "snapshot").mkdir()
+    for name in ("m.onnx", "w.data"):
+        (snapshot / name).symlink_to(f"../blobs/{name}")
+    assert_identical(load(snapshot / "m.onnx").submit(X).wait(), plain(path, X))
+
+
+def test_status_climbs_to_ready_and_a_second_load_needs_no_planner(tmp_path):
+    with asyncinfer.Runtime(WIDE, cache_dir=tmp_path) as runtime:
+        seen = [runtime.status]
+        until(lambda: seen.append(runtime.status) or seen[-1].phase == "ready")
+        progress = [status.progress for status in seen]
+        assert progress == sorted(progress) and (progress[0], progress[-1]) == (0, 1)
+        assert "optimising" in {status.phase for status in seen}
+        assert str(runtime.inputs[0]) == "'x' float32[1, 64]"
+        assert steps(runtime.load(WIDE)) == {"reading the cache"}
+        assert "timing nodes" in steps(runtime.load(WIDE, slice_ms=0))
+    assert cache.location(tmp_path).stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("victim", ["*.weights", "model.onnx", "entry.json", "*.plan"])
+def test_a_damaged_cache_is_rebuilt(tmp_path, victim):
+    with asyncinfer.Runtime(WIDE, cache_dir=tmp_path, slice_ms=0) as runtime:
+        runtime.wait_ready()
+        runtime.model.unload()
+        (path,) = tmp_path.rglob(victim)
+        data = bytearray(path.read_bytes())
+        data[100:300] = bytes(200)
+        path.write_bytes(data)
+        again = runtime.load(WIDE, slice_ms=0)
+        assert "timing nodes" in steps(again)
+        assert_identical(again.submit(X).wait(), plain(WIDE, X))
+
+
+def test_a_cache_that_is_deleted_while_in_use_is_rebuilt(tmp_path):
+    with asyncinfer.Runtime(WIDE, cache_dir=tmp_path / "cache", slice_ms=0) as runtime:
+        runtime.wait_ready()
+        shutil.rmtree(tmp_path / "cache")
+        assert_identical(runtime.submit(X).wait(), plain(WIDE, X))
+
+
+def test_the_cache_keeps_to_its_limit(tmp_path):
+    with asyncinfer.Runtime(cache_dir=tmp_path, max_cache_bytes=500_000) as runtime:
+        for width in (64, 65, 66, 67, 68, 256):  # The last is too large on its own.
+            source, x = chain(width=width), floats(1, width)
+            assert_identical(runtime.load(source).submit(x).wait(), plain(source, x))
+    assert 100_000 < cache.size_of(tmp_path) < 520_000
+
+
+def test_a_cache_open_to_others_is_not_used(tmp_path):
+    cache.location(tmp_path).mkdir()
+    cache.location(tmp_path).chmod(0o777)
+    with asyncinfer.Runtime(WIDE, cache_dir=tmp_path) as runtime:
+        assert_identical(runtime.submit(X).wait(), plain(WIDE, X))
+    assert not list(cache.location(tmp_path).iterdir())
+
+
+def test_programs_may_plan_one_model_at_once(tmp_path):
+    runtimes = [asyncinfer.Runtime(WIDE, cache_dir=tmp_path, slice_ms=0) for _ in range(3)]
+    for runtime in runtimes:
+        assert_identical(runtime.submit(X).wait(), plain(WIDE, X))
+    for runtime in runtimes:
+        runtime.close()
+    assert len(list(cache.location(tmp_path).iterdir())) == 1
+
+
+def test_a_plan_timed_beside_frames_is_provisional_until_they_stop(tmp_path):
+    def frame():
+        with runtime.frame():
+            return runtime.plan
+
+    with asyncinfer.Runtime(WIDE, cache_dir=tmp_path) as runtime:
+        first = until(frame, 200)
+        assert first.provisional
+        (path,) = tmp_path.rglob("*.plan")
+        assert b'"provisional": true' in zipfile.ZipFile(path).read("plan.json")
+        until(lambda: runtime.plan is not first)
+
+
+def test_any_shape_runs_at_once_and_a_much_larger_one_gets_a_finer_plan(tmp_path):
+    source = chain(layers=8, width=256)
+    with asyncinfer.Runtime(source, cache_dir=tmp_path, example=floats(8, 256)) as runtime:
+        runtime.wait_ready()
+        coarse = runtime.plan
+        for rows in (1, 3, 8, 12, 16) * 3:
+            x = floats(rows, 256)
+            assert_identical(sliced(runtime, runtime, x).result(), plain(source, x))
+        assert runtime.plan.shapes == coarse.shapes
+        x = floats(8192, 256)
+        job = sliced(runtime, runtime, x)
+        assert job.timing.slices == len(coarse.slices)
+        until(lambda: runtime.plan.shapes == (("x", x.shape),))
+        job = sliced(runtime, runtime, x)
+        assert job.timing.slices > 2 * len(coarse.slices)
+        assert_identical(job.result(), plain(source, x))
+
+
+def test_inputs_that_cannot_be_made_up_are_planned_from_the_first_good_job(load):
+    source = build("g (float[6] x, int64[2] s) => (float[?, ?] y) { r = Reshape(x, s) y = Sin(r) }")
+    model = load(source, slice_ms=0)
+    assert model.wait_ready() and model.plan is None
+    with pytest.raises(asyncinfer.InferenceError):
+        model.submit({"x": floats(6), "s": [4, 4]}).wait()
+    feeds = {"x": floats(6), "s": np.array([2, 3])}
+    assert_identical(model.submit(feeds).wait(), plain(source, feeds))
+    assert len(model.plan.slices) == 2
+
+
+def test_an_example_that_does_not_fit_fails_the_load(load):
+    with pytest.raises(asyncinfer.InputError, match="the example does not fit"):
+        load(WIDE, example=floats(3)).wait_ready()

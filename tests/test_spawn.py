@@ -1,0 +1,103 @@
+import asyncio
+import signal
+import threading
+
+import pytest
+import trio
+
+import asyncinfer
+
+from .helpers import FOREVER, assert_identical, chain, count, counter, floats, plain, until
+
+
+def step_until(runtime, condition):
+    def frame():
+        with runtime.frame():
+            return condition()
+
+    until(frame)
+
+
+def test_a_two_stage_pipeline_moves_on_in_the_first_frame_after_each_result():
+    async def pipeline(x):
+        threads.add(threading.get_ident())
+        return await runtime.infer(await runtime.infer(x))
+
+    threads, interrupt = set(), signal.getsignal(signal.SIGINT)
+    with asyncinfer.Runtime(chain(batch=1), fps=60, step_budget_ms=1000) as runtime:
+        runtime.wait_ready()
+        task = runtime.spawn(pipeline, floats(1, 8))
+        for submitted in (1, 2):
+            with runtime.frame():
+                assert runtime.statistics().submitted == submitted
+            # The gap: the job ends, and trio's helper thread reports it.
+            until(lambda n=submitted: runtime.statistics().done == n and runtime._guest._run.ticks)
+        runtime.begin_frame()
+        assert_identical(task.result(), plain(chain(), plain(chain(), floats(1, 8))))
+        assert signal.getsignal(signal.SIGINT) is interrupt
+    assert threads == {threading.get_ident()}
+    assert trio.run(trio.sleep, 0) is None  # The thread is free for trio again.
+
+
+def test_exceptions_reach_the_host_and_other_coroutines_go_on():
+    async def fail():
+        await trio.sleep(0)
+        raise KeyError("boom")
+
+    with asyncinfer.Runtime() as runtime:
+        runtime.spawn(fail)
+        sleeper = runtime.spawn(trio.sleep, 0.05)
+        with pytest.raises(KeyError, match="boom"):
+            step_until(runtime, lambda: False)
+        step_until(runtime, sleeper.done)
+        assert sleeper.result() is None
+
+
+def test_a_busy_coroutine_gets_only_its_budget(monkeypatch):
+    clock = [0]
+
+    async def spin():
+        while True:
+            clock[0] += 1
+            await trio.sleep(0)
+
+    monkeypatch.setattr("asyncinfer._host.guest.now_ms", lambda: clock[0])
+    with asyncinfer.Runtime(step_budget_ms=5) as runtime:
+        runtime.spawn(spin)
+        with runtime.frame():
+            assert clock[0] == 5
+        assert clock[0] == 10
+
+
+def test_cancelling_and_closing_run_clean_up():
+    cleaned = []
+
+    async def wait(name):
+        try:
+            await runtime.infer(count(FOREVER))
+        finally:
+            cleaned.append(name)
+
+    with asyncinfer.Runtime(counter()) as runtime, asyncinfer.Runtime() as other:
+        first, _ = runtime.spawn(wait, "cancelled"), runtime.spawn(wait, "closed")
+        step_until(other, other.spawn(trio.sleep, 0.01).done)
+        step_until(runtime, lambda: runtime.statistics().submitted == 2)
+        first.cancel()
+        step_until(runtime, first.done)
+        with pytest.raises(asyncinfer.JobCancelled):
+            first.result()
+    assert cleaned == ["cancelled", "closed"]
+
+
+@pytest.mark.parametrize("library", [trio, asyncio])
+def test_spawn_works_inside_another_event_loop(library):
+    async def main():
+        async with asyncinfer.Runtime(chain()) as runtime:
+            task = runtime.spawn(runtime.infer, floats(1, 8))
+            while not task.done():
+                with runtime.frame():
+                    pass
+                await library.sleep(0.005)
+            assert_identical(task.result(), await runtime.infer(floats(1, 8)))
+
+    trio.run(main) if library is trio else asyncio.run(main())

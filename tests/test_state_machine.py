@@ -1,0 +1,138 @@
+"""Random sequences of everything that can be done to a runtime."""
+
+import collections
+
+import numpy as np
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+import asyncinfer
+
+from .helpers import (
+    RECURRENT,
+    assert_balanced,
+    assert_identical,
+    chain,
+    floats,
+    plain,
+    session,
+    until,
+    worker,
+)
+
+SOURCES = [(chain(2), {"slice_ms": 0}), (chain(3), {"max_batch": 4000})]
+EXPECTED_REFUSALS = asyncinfer.ClosedError, asyncinfer.StateLostError, asyncinfer.LimitError
+PICK = st.integers(0, 99)
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.runtime = asyncinfer.Runtime(device="cpu", max_restarts=1000, max_pending=40)
+        self.models, self.jobs, self.endings, self.is_open = [], [], collections.Counter(), True
+        self.load(0)
+        self.recurrent = self.runtime.load(
+            RECURRENT, example={"x": floats(1, 4), "h": floats(1, 4)}
+        )
+        self.stateful, self.histories = self.recurrent.stream(state={"next": "h"}), [[]]
+
+    def track(self, start, reference, x):
+        try:
+            job = start(x)
+        except EXPECTED_REFUSALS:
+            return None
+        job.add_done_callback(lambda job: self.endings.update([job]))
+        self.jobs.append((job, reference, x))
+        return job
+
+    @precondition(lambda self: self.is_open and len(self.models) < 5)
+    @rule(which=PICK)
+    def load(self, which):
+        source, options = SOURCES[which % 2]
+        model = self.runtime.load(source, example=floats(2000, 8), **options)
+        self.models.append((model, model.stream(), session(source)))
+
+    @rule(
+        which=PICK,
+        rows=st.sampled_from([1, 1000]),
+        priority=st.integers(0, 2),
+        burst=st.integers(1, 6),
+    )
+    def submit(self, which, rows, priority, burst):
+        model, _, reference = self.models[which % len(self.models)]
+        for _ in range(burst):
+            x = floats(rows, 8, seed=len(self.jobs))
+            self.track(lambda x: model.submit(x, priority=priority), reference, x)
+
+    @rule(which=PICK, burst=st.integers(1, 25))
+    def push(self, which, burst):
+        _, stream, reference = self.models[which % len(self.models)]
+        for _ in range(burst):
+            self.track(stream.push, reference, floats(700, 8, seed=len(self.jobs)))
+
+    @rule(burst=st.integers(1, 4))
+    def push_with_state(self, burst):
+        for _ in range(burst):
+            if job := self.track(self.stateful.push, None, floats(1, 4, seed=len(self.jobs))):
+                self.histories[-1].append(job)
+
+    @rule()
+    def reset(self):
+        self.stateful.reset()
+        self.histories.append([])
+
+    @rule(back=st.integers(1, 6))
+    def cancel(self, back):
+        for job, _, _ in self.jobs[-back:][:1]:
+            assert job.cancel() <= (job.state == "cancelled")
+
+    @rule(begins=st.booleans())
+    def mark(self, begins):
+        (self.runtime.begin_frame if begins else self.runtime.end_frame)()
+
+    @rule()
+    def settle(self):
+        until(lambda: not self.runtime.statistics().pending)
+
+    @precondition(lambda self: len(self.jobs) > 15)
+    @rule(which=PICK, what=st.sampled_from(["unload", "kill", "kill", "close"]))
+    def disrupt(self, which, what):
+        if what == "unload":
+            self.models[which % len(self.models)][0].unload()
+        elif what == "close":
+            self.runtime.close()
+            self.is_open = False
+        elif self.is_open:
+            restarts = self.runtime.statistics().restarts
+            worker(self.runtime).kill()
+            until(lambda: self.runtime.statistics().restarts > restarts)
+
+    @invariant()
+    def counts_add_up(self):
+        assert_balanced(self.runtime)
+
+    def teardown(self):
+        with self.runtime:
+            self.settle()
+            until(lambda: not self.runtime.statistics().pending_bytes)
+        assert self.runtime.statistics().submitted == len(self.jobs)
+        for job, reference, x in self.jobs:
+            assert self.endings[job] == 1
+            if job.state == "done" and reference:
+                np.testing.assert_allclose(job.result(), plain(reference, x), atol=1e-6)
+            elif job.state == "failed":
+                assert isinstance(job._value, asyncinfer.WorkerError | asyncinfer.StateLostError)
+        for history in self.histories:
+            state = np.zeros((1, 4), np.float32)
+            for job in (job for job in history if job.state == "done"):
+                step = plain(RECURRENT, job.inputs | {"h": state})
+                assert_identical(job.result()["y"], step["y"])
+                state = step["next"]
+
+
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(
+    max_examples=25, stateful_step_count=60, derandomize=True, database=None, deadline=None,
+    suppress_health_check=list(HealthCheck),
+)  # fmt: skip
