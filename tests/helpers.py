@@ -17,6 +17,12 @@ from onnx import numpy_helper
 
 ROOT = Path(__file__).parent.parent
 FOREVER = 1 << 62
+XVFB = "xvfb-run", "--auto-servernum", "--server-args=-screen 0 1280x800x24"
+ZINK = {
+    "LIBGL_ALWAYS_SOFTWARE": "1",
+    "GALLIUM_DRIVER": "zink",
+    "MESA_LOADER_DRIVER_OVERRIDE": "zink",
+}
 
 
 def parse(text, *, opset=18, ir=9, **weights):

@@ -9,6 +9,7 @@ import onnx
 
 from .. import Model, Runtime
 from .._devices import Device, Stage
+from .._devices.stage import to_host
 from .._planning.cutting import slices_between
 from .._planning.graph import Graph
 from .._planning.survey import Bench, survey
@@ -194,7 +195,8 @@ class FixedLayers(Strategy):
         graph, self._bench, self._feeds = layers.graph, layers.bench, subject.feeds
         ends = [*range(0, len(graph.nodes), count), len(graph.nodes)]
         self._slices, models = slices_between(graph, layers.facts, ends, [])
-        self._stages: list[Stage] = [self._bench.stage(model, graph.outputs) for model in models]
+        self._stages: list[Stage] = [self._bench.stage(model) for model in models]
+        self._outputs = graph.outputs
         self._index = self._frames = 0
         self._began_ms = self._paused_ms = 0.0
         for _ in self._stages:
@@ -214,6 +216,7 @@ class FixedLayers(Strategy):
         self._frames += 1
         self._paused_ms = now_ms()
         if not self._index:
+            self._results = [to_host(self._values[name]) for name in self._outputs]
             self.ages_ms.append(self._paused_ms - self._began_ms)
 
     def stop(self) -> float:

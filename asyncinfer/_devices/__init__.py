@@ -15,7 +15,7 @@ __all__ = ["Device", "Stage", "open_device"]
 def open_device(name: str, options: Mapping[str, str]) -> Device:
     """Give a device that has been seen to load, or raise DeviceError with the remedy."""
     ort.set_default_logger_severity(4)  # Failures arrive as exceptions.
-    kind, _, index = name.partition(":")
+    kind, _, index = name.lower().removesuffix("executionprovider").partition(":")
     if kind == "cpu":
         return Cpu(options)
     if kind == "cuda":
@@ -27,7 +27,7 @@ def open_device(name: str, options: Mapping[str, str]) -> Device:
 
         return WebGpu(options)
     if kind != "auto":
-        return OtherProvider(name, options)
+        return OtherProvider(kind, options)
     for candidate in ("cuda", "webgpu"):
         try:
             device = open_device(candidate, options)

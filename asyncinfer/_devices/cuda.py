@@ -6,10 +6,10 @@ from typing import Any
 
 import onnxruntime as ort
 
-from .._transport.cuda import Driver
 from .._vocabulary.errors import DeviceError
 from .._vocabulary.messages import DeviceBuffer
 from .device import PROBE, PROBE_FEEDS, Device, explain
+from .stage import OrtValue
 
 _PROVIDER = "CUDAExecutionProvider"
 _REMEDY = (
@@ -19,7 +19,7 @@ _REMEDY = (
 
 
 class Cuda(Device):
-    is_gpu = True
+    is_gpu = shares_arena = True
 
     def __init__(self, index: int, options: Mapping[str, str]) -> None:
         super().__init__(options)
@@ -27,6 +27,8 @@ class Cuda(Device):
         self.memory = ("cuda", index)
         self._opened: dict[DeviceBuffer, int] = {}
         try:
+            from .._transport.cuda import Driver
+
             self._driver = Driver(index)
             self._began, self._ended = self._driver.event(), self._driver.event()
             ort.preload_dlls()
@@ -40,6 +42,7 @@ class Cuda(Device):
             raise DeviceError(
                 f"device {self.name!r} does not load: {explain(error)}; {_REMEDY}"
             ) from None
+        self.wait_in_runs(False)
 
     @property
     def hardware(self) -> str:
@@ -70,13 +73,15 @@ class Cuda(Device):
             self._driver.close_shared(self._opened.pop(buffer))
 
     def mirror(self, value: Any, buffer: DeviceBuffer) -> None:
-        size = min(buffer.size, value.tensor_size_in_bytes())
-        self._driver.copy(self.address(buffer), value.data_ptr(), size)
+        if type(value) is OrtValue:
+            address, size = value.data_ptr(), value.tensor_size_in_bytes()
+        else:
+            address, size = value.ctypes.data, value.nbytes
+        self._driver.copy(self.address(buffer), address, min(size, buffer.size))
 
-    def _new_run_options(self) -> Any:
-        options = super()._new_run_options()
-        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        return options
+    def wait_in_runs(self, waits: bool) -> None:
+        key = "disable_synchronize_execution_providers"
+        self.run_options.add_run_config_entry(key, "0" if waits else "1")
 
     def create(self, graph: bytes | Path, options: Any) -> Any:
         settings = {

@@ -32,13 +32,15 @@ class Device:
     is_software = False
     cuts_first = False
     """The provider compiles, so each slice is optimised on its own, after cutting."""
+    shares_arena = False
+    """Its sessions allocate from one arena. WebGPU computes wrong answers if they do."""
     memory = ("cpu", 0)
     """Where tensors stay between slices, as IOBinding names it."""
 
     def __init__(self, options: Mapping[str, str]) -> None:
         self.options = dict(options)
         self.host_copies = 0
-        self.run_options = self._new_run_options()
+        self.run_options = ort.RunOptions()
         self._began_ms = 0.0
         _share_arena()
 
@@ -87,6 +89,9 @@ class Device:
         """Sleep until the runs since `begin` are over, and give the time that they took."""
         return now_ms() - self._began_ms
 
+    def wait_in_runs(self, waits: bool) -> None:
+        """Whether a run waits for the device before it returns, where that is a choice."""
+
     def abort(self) -> None:
         """From another thread, make the current run fail at its next node."""
         self.run_options.terminate = True
@@ -108,9 +113,6 @@ class Device:
     def forget(self, buffer: DeviceBuffer) -> None:
         """Let go of memory that the host shares, if it was ever opened."""
 
-    def _new_run_options(self) -> Any:
-        return ort.RunOptions()
-
     def _session_options(self, threads: int, folder: Path | None = None) -> Any:
         options = ort.SessionOptions()
         if folder is not None:
@@ -118,7 +120,9 @@ class Device:
             options.add_session_config_entry(key, os.fspath(folder))
         options.intra_op_num_threads = threads
         options.log_severity_level = 4
-        options.add_session_config_entry("session.use_env_allocators", "1")
+        options.enable_mem_pattern = False  # The arena's last freed block is warmer than a new one.
+        if self.shares_arena:
+            options.add_session_config_entry("session.use_env_allocators", "1")
         # Left alone, a pool spins for tens of milliseconds after each run, well into the frame.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
@@ -131,6 +135,7 @@ class Device:
 
 class Cpu(Device):
     name = "cpu"
+    shares_arena = True
 
     def create(self, graph: bytes | Path, options: Any) -> Any:
         providers = [("CPUExecutionProvider", self.options)]

@@ -22,10 +22,9 @@ class OtherProvider(Device):
 
     def __init__(self, name: str, options: Mapping[str, str]) -> None:
         super().__init__(options)
-        wanted = name.removesuffix(_SUFFIX).lower()
         offered = {p.removesuffix(_SUFFIX).lower(): p for p in ort.get_available_providers()}
-        self.name = wanted
-        self._provider = offered.get(_ALIASES.get(wanted, wanted))
+        self.name = name
+        self._provider = offered.get(_ALIASES.get(name, name))
         if self._provider is None:
             raise DeviceError(
                 f"device {name!r} is not in this build of ONNX Runtime, which offers "
@@ -44,7 +43,6 @@ class OtherProvider(Device):
         return Cpu({})  # Compiling every node on its own would take minutes.
 
     def create(self, graph: bytes | Path, options: Any) -> Any:
-        options.enable_mem_pattern = False  # DirectML refuses it.
         providers = [(self._provider, self.options), "CPUExecutionProvider"]
         session = ort.InferenceSession(graph, options, providers, enable_fallback=0)
         if session.get_providers()[0] != self._provider:

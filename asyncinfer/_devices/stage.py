@@ -1,14 +1,17 @@
 """One session, ready to take its inputs from a job's values and add its outputs to them."""
 
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnxruntime import OrtValue
+import onnxruntime as ort
+
+# ORT's Python wrappers cost a tenth of a slice, whose work has just pushed them out of the cache.
+# So this file, and no other, reaches past them to the compiled classes.
+from onnxruntime.capi._pybind_state import OrtValue as OrtValue
 
 from .device import Device
 
-_HOST = ("cpu", 0)
+_HOST = ort.OrtDevice.make("cpu", 0)._get_c_device()
 
 
 class DevicePointer(NamedTuple):
@@ -27,64 +30,80 @@ class Stage:
     that touches one passes Python objects instead.
     """
 
-    def __init__(self, device: Device, session: Any, to_host: Collection[str] = ()) -> None:
+    def __init__(self, device: Device, session: Any) -> None:
         self.session = session
         self._device = device
         inputs, outputs = session.get_inputs(), session.get_outputs()
         self.inputs = [arg.name for arg in (*inputs, *session.get_overridable_initializers())]
         self.outputs: list[str] = [arg.name for arg in outputs]
-        bindable = all(is_plain_tensor(arg.type) for arg in (*inputs, *outputs))
-        self._binding = session.io_binding() if bindable else None
+        bindable = all(_is_plain_tensor(arg.type) for arg in (*inputs, *outputs))
+        self._binding = session.io_binding()._iobinding if bindable else None
+        self._run_bound = session._sess.run_with_iobinding
+        self._memory = ort.OrtDevice.make(*device.memory)._get_c_device()
         self._homes = dict.fromkeys(self.outputs, _HOST)
         self._read_on_host: dict[str, bool] = {}
-        if device.memory != _HOST:
+        if device.memory[0] != "cpu":
             for name, info in zip(self.outputs, session.get_output_memory_infos(), strict=True):
-                if not _is_host(info) and name not in to_host:
-                    self._homes[name] = device.memory
+                self._homes[name] = _HOST if _is_host(info.name) else self._memory
             for arg, info in zip(inputs, session.get_input_memory_infos(), strict=False):
-                self._read_on_host[arg.name] = _is_host(info) or not bindable
+                self._read_on_host[arg.name] = _is_host(info.name) or not bindable
 
     def run(self, values: dict[str, Any]) -> None:
         """Start the work. On a GPU it may still be under way on return: see `Device.finish`."""
         device, binding = self._device, self._binding
         for name, on_host in self._read_on_host.items():
             value: Any = values.get(name)
-            if type(value) is OrtValue and (value.device_name() == "cpu") != on_host:
+            if type(value) is OrtValue and _is_host(value.device_name()) != on_host:
                 device.host_copies += 1
         if binding is None:
-            feeds = {name: values[name] for name in self.inputs if values.get(name) is not None}
-            results = self.session.run(self.outputs, feeds, device.run_options)
-            values.update(zip(self.outputs, results, strict=True))
+            self._run_unbound(values)
             return
         try:
             for name in self.inputs:
                 value = values.get(name)
-                if type(value) is np.ndarray:
-                    # bind_cpu_input would not find an input that has a default.
-                    binding.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(value))
+                if type(value) is OrtValue:
+                    binding.bind_ortvalue_input(name, value)
                 elif type(value) is DevicePointer:
                     dtype = np.dtype(value.dtype).type
-                    binding.bind_input(name, *device.memory, dtype, value.shape, value.address)
+                    binding.bind_input(name, self._memory, dtype, value.shape, value.address)
                 elif value is not None:
-                    binding.bind_ortvalue_input(name, value)
+                    binding.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(value, _HOST))
             for name, home in self._homes.items():
-                binding.bind_output(name, *home)
-            self.session.run_with_iobinding(binding, device.run_options)
-            values.update(zip(self._homes, binding.get_outputs(), strict=True))
+                binding.bind_output(name, home)
+            self._run_bound(binding, device.run_options)
+            results = binding.get_outputs()
+            for index, name in enumerate(self.outputs):
+                # An input that is also an output comes back as a mere pointer into the input.
+                if name not in self.inputs or values.get(name) is None:
+                    values[name] = results[index]
         finally:
             # Otherwise the binding would keep every activation alive until its next run.
             binding.clear_binding_inputs()
             binding.clear_binding_outputs()
 
-
-def is_plain_tensor(onnx_type: str) -> bool:
-    return onnx_type.startswith("tensor") and onnx_type != "tensor(string)"
+    def _run_unbound(self, values: dict[str, Any]) -> None:
+        feeds = {
+            name: ort.OrtValue(value) if type(value) is OrtValue else value
+            for name in self.inputs
+            if (value := values.get(name)) is not None
+        }
+        # These results come through host memory, so the run must wait for the device.
+        self._device.wait_in_runs(True)
+        try:
+            results = self.session.run(self.outputs, feeds, self._device.run_options)
+        finally:
+            self._device.wait_in_runs(False)
+        values.update(zip(self.outputs, results, strict=True))
 
 
 def to_host(value: Any) -> Any:
-    """A finished value as `InferenceSession.run` would give it."""
+    """A value as `InferenceSession.run` would give it. The device must have finished."""
     return value.numpy() if type(value) is OrtValue else value
 
 
-def _is_host(info: Any) -> bool:
-    return info.name.lower().startswith("cpu") or "pinned" in info.name.lower()
+def _is_plain_tensor(onnx_type: str) -> bool:
+    return onnx_type.startswith("tensor") and onnx_type != "tensor(string)"
+
+
+def _is_host(memory_name: str) -> bool:
+    return memory_name.lower().startswith("cpu") or "pinned" in memory_name.lower()

@@ -27,7 +27,7 @@ Source = str | os.PathLike[str] | bytes
 
 _CLOSE_S = 5.0
 _RING = messages.Ring()
-_DEVICE = re.compile(r"cuda(:\d+)?|[A-Za-z]\w*")
+_DEVICE = re.compile(r"cuda:\d+|[a-z]\w*", re.IGNORECASE)
 # Finding it touches the disk, which is allowed on import and not in the constructor.
 _TEMPORARY = tempfile.gettempdir()
 
@@ -98,7 +98,7 @@ class Runtime:
         self._scratch = os.path.join(_TEMPORARY, f"asyncinfer-{os.urandom(12).hex()}")
         try:
             config = messages.Configure(
-                device=device.lower() if device.isupper() else device,
+                device=device,
                 provider_options={str(k): str(v) for k, v in (provider_options or {}).items()},
                 threads=None if threads is None else _count("threads", threads),
                 fps=None if fps is None else positive("fps", fps),

@@ -4,9 +4,8 @@ import ctypes
 from typing import Any
 
 import numpy as np
-from onnxruntime import OrtValue
 
-from .._devices.stage import to_host
+from .._devices.stage import OrtValue, to_host
 
 
 def same(expected: Any, actual: Any, *, exact: bool) -> bool:

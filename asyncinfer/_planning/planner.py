@@ -60,7 +60,7 @@ class Planner:
         entry, bench = self._entry, self._bench
         path, raw = entry.folder / entry.graph, entry.reason is not None
         session = bench.device.session(path, entry.folder, bench.threads, raw=raw)
-        self._whole = Stage(bench.device, session, self._outputs)
+        self._whole = Stage(bench.device, session)
         shapes: Any = {
             spec.name: spec.shape for spec in entry.signature.inputs if not spec.optional
         }
@@ -121,7 +121,7 @@ class Planner:
         bench = self._bench
         slices, graphs = cut(graph, facts, self._slice_ms, pieces, on_gpu=bench.device.is_gpu)
         threads = min(bench.threads, 1 + _MAX_THREADS // len(slices))
-        stages = [bench.stage(model, self._outputs, threads) for model in graphs]
+        stages = [bench.stage(model, threads) for model in graphs]
         narrow_ms: list[float | None] = [None] * len(slices)
         values = dict(self._feeds)
         for index, (stage, part) in enumerate(zip(stages, slices, strict=True)):
@@ -168,7 +168,7 @@ class Planner:
         self, wide: Stage, graph: bytes, threads: int, values: dict[str, Any]
     ) -> float | None:
         """Some kernels add in another order on fewer threads. Their slices always run wide."""
-        narrow = self._bench.stage(graph, self._outputs, narrow_threads(threads))
+        narrow = self._bench.stage(graph, narrow_threads(threads))
         expected, actual = ({name: values.get(name) for name in wide.inputs} for _ in range(2))
         wide.run(expected)
         cost_ms = min(self._bench.time(narrow, actual) for _ in range(2))

@@ -15,7 +15,7 @@ from .compare import same
 from .dataflow import trace
 from .graph import Graph, attribute, reads
 from .rules import BLOCKED, WINDOWED, chain_bands, find_rule, reshape_bands
-from .survey import Bench, Survey
+from .survey import Bench, Survey, produced_by
 
 OVERSIZE = 1.4
 """A node of this many slices is split. A shorter one would lose more than the frame gains."""
@@ -58,10 +58,16 @@ def split(
 
     outputs: list[str] = []
     pieces: list[Piece] = []
+    free = set(produced_by(builder.nodes)).difference(graph.outputs)
     for name in graph.outputs:
         held = builder.banded.get(name)
-        distinct = held and len(set(held.names) - set(outputs) - survey.shapes.keys())
-        if held and distinct == len(held.names) and not bench.device.is_gpu:
+        # A band can be copied to one place only, by the slice that computes it.
+        if (
+            held
+            and len(free.intersection(held.names)) == len(held.names)
+            and not bench.device.is_gpu
+        ):
+            free.difference_update(held.names)
             outputs += held.names
             starts = zip(held.names, held.bounds, strict=False)
             pieces += [Piece(n, name, survey.shapes[name], held.layout.axis, s) for n, s in starts]
@@ -152,7 +158,7 @@ def _preserves(
     results = []
     for nodes in ([node], builder.nodes):
         results.append(values := dict(feeds))
-        bench.time(bench.stage(graph.extract(nodes, outputs, survey.types), outputs), values)
+        bench.time(bench.stage(graph.extract(nodes, outputs, survey.types)), values)
     exact = not bench.device.is_gpu
     return all(same(results[0][name], results[1][name], exact=exact) for name in outputs)
 

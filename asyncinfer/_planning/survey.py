@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 from onnx import NodeProto, TypeProto
-from onnxruntime import OrtValue
 
 from .._devices import Device, Stage
 from .._devices.device import PROBE, PROBE_FEEDS
+from .._devices.stage import OrtValue
 from .._vocabulary.plan import Shape
 from .graph import ALIASES, Graph, last_reads, parse_type, reads
 
@@ -53,9 +53,9 @@ class Bench:
     folder: Path
     threads: int
 
-    def stage(self, graph: bytes, to_host: Sequence[str] = (), threads: int = 0) -> Stage:
+    def stage(self, graph: bytes, threads: int = 0) -> Stage:
         session = self.device.session(graph, self.folder, threads or self.threads)
-        return Stage(self.device, session, to_host)
+        return Stage(self.device, session)
 
     def time(self, stage: Stage, values: dict[str, Any], repeats: int = 1) -> float:
         self.device.begin()

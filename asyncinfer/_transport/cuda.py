@@ -47,7 +47,7 @@ class Driver:
         return 0.0 if since is None else float(self._call(cu.cuEventElapsedTime, since, event))
 
     def copy(self, target: int, source: int, size: int) -> None:
-        self._call(cu.cuMemcpyDtoDAsync, target, source, size, self.stream)
+        self._call(cu.cuMemcpyAsync, target, source, size, self.stream)
 
     def read(self, address: int, size: int) -> bytes:
         """Wait for the stream, then fetch device memory."""

@@ -110,7 +110,7 @@ class Model:
             if not entry.exists():
                 raise EntryGone from error
             raise
-        return Stage(self._device, session, self.outputs)
+        return Stage(self._device, session)
 
 
 class EntryGone(Exception):

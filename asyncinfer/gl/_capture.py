@@ -72,7 +72,11 @@ class Capture(Reader):
         self._bridge = Bridge(api, self._dispatcher, self._copier)
         self._latency_ms = 0.0
         stream._feeders.append(self._advance_if_current)
-        self._read_model()
+        try:
+            self._read_model()
+        except UsageError:
+            self.close()
+            raise
 
     def request(
         self,

@@ -27,6 +27,12 @@ _FORMATS: dict[str, tuple[int, int, np.dtype[Any], tuple[int, ...]]] = {
     "rgba32f": (E.RGBA, E.FLOAT, np.dtype(np.float32), (4,)),
     "depth": (E.DEPTH_COMPONENT, E.FLOAT, np.dtype(np.float32), ()),
 }
+# OpenGL ES gives fixed-point depth only as integers.
+_GLES_DEPTHS: dict[int, tuple[int, np.dtype[Any]]] = {
+    E.DEPTH_COMPONENT16: (E.UNSIGNED_SHORT, np.dtype(np.uint16)),
+    E.DEPTH_COMPONENT24: (E.UNSIGNED_INT, np.dtype(np.uint32)),
+    E.DEPTH24_STENCIL8: (E.UNSIGNED_INT, np.dtype(np.uint32)),
+}
 
 
 @dataclass(frozen=True)
@@ -176,6 +182,8 @@ class Readback(Reader):
             source.bind(state, framebuffer, texture, depth=format == "depth")
             if api.is_gles:
                 self._check_gles(format)
+                if format == "depth" and source.format.internal in _GLES_DEPTHS:
+                    kind, dtype = _GLES_DEPTHS[source.format.internal]
             if source.is_multisampled:
                 source.resolve(state, area, dimensions)
             slot.bind(state, nbytes)
@@ -183,7 +191,10 @@ class Readback(Reader):
             api.ReadPixels(*area, layout, kind, None)
 
         def convert(data: NDArray[np.uint8]) -> Pixels:
-            return Pixels(data.view(dtype).reshape(shape)[:: 1 if top_down else -1].copy(), tag)
+            rows = data.view(dtype)[: math.prod(shape)].reshape(shape)[:: 1 if top_down else -1]
+            if format == "depth" and dtype.kind == "u":
+                return Pixels((rows / np.iinfo(dtype).max).astype(np.float32), tag)
+            return Pixels(rows.copy(), tag)
 
         self._begin(slot, nbytes, convert)
         return True

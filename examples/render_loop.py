@@ -1,0 +1,26 @@
+"""The shape of a game loop, with no window: frames stay at 60 Hz while a model runs beside them."""
+
+import time
+
+import numpy as np
+from demo import edge_finder
+
+import asyncinfer
+
+
+image = np.zeros((1, 3, 108, 192), np.float32)
+
+with asyncinfer.Runtime(edge_finder()) as runtime:
+    stream, results = runtime.stream(), 0
+    while results < 10:
+        began = time.perf_counter()
+        with runtime.frame():
+            sum(range(200_000))  # Update and draw.
+            if stream.wants_input:
+                stream.push(image)
+            if job := stream.poll():
+                results += 1
+                print(f"frame {job.frame}: {job.result().shape} after {job.timing.total_ms:.0f} ms")
+        time.sleep(max(0, began + 1 / 60 - time.perf_counter()))  # The swap.
+    statistics = runtime.statistics()
+    print(f"{statistics.late_frames} of {statistics.frames} frames were late")

@@ -1,0 +1,42 @@
+"""Render, capture, infer on CUDA and upload, checking every picture. Prints the path taken."""
+
+import sys
+
+import numpy as np
+
+import asyncinfer
+from asyncinfer._bench.context import Context
+
+from .gl.scenery import noise, show
+from .helpers import build, until
+
+MODEL = build("g (float[1, 24, 32, 4] x) => (float[1, 24, 32, 4] y) { a = Neg(x) y = Abs(a) }")
+
+with Context(), asyncinfer.Runtime(MODEL, device="cuda", cache_dir=sys.argv[1]) as runtime:
+    runtime.wait_ready()
+    stream, gl, paths = runtime.stream(), asyncinfer.gl, set()
+    with (
+        gl.Capture(stream, fit="stretch", scale=1) as capture,
+        gl.Upload(stream) as upload,
+        gl.Readback() as readback,
+    ):
+        until(
+            lambda: (
+                capture._bridge.is_open(),
+                upload.poll(),
+                capture._bridge.is_decided and upload._bridge.is_decided,
+            )[2]
+        )
+        for frame in range(30):  # More than the pools hold, so their memory must come round again.
+            show(image := noise(32, 24, seed=frame))
+            until(lambda: capture.request(size=(32, 24)))
+            taken = runtime.statistics().gl_path
+            job = until(stream.poll)
+            until(lambda: upload.write(job))  # noqa: B023
+            readback.request(texture=upload.texture, size=(32, 24), format="rgba32f", top_down=True)
+            for actual in (job.inputs["x"][0], job.result()[0], until(readback.poll).array):
+                np.testing.assert_allclose(actual, image, atol=1e-3)
+            if frame >= 20:
+                paths.add((taken, runtime.statistics().gl_path))
+    runtime.submit(image[None] * 1.0).wait()  # By now the worker has let go of the shared memory.
+print(*sorted(paths))

@@ -1,0 +1,124 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from asyncinfer._bench.network import detector
+from asyncinfer._cli import main
+
+from .helpers import ROOT, XVFB, build, chain, floats, python
+
+QUICK = "--seconds", "0.25", "--json"
+
+
+@pytest.fixture
+def small(tmp_path):
+    (path := tmp_path / "a [small] $model$.onnx").write_bytes(detector(64, 64))
+    return str(path)
+
+
+def test_plan_prints_slices_names_long_nodes_and_fills_the_cache(tmp_path, capsys):
+    text = "g (float[N, 512] x) => (y) { a = Sin(x) y = CumSum(a, zero) }"
+    (path := tmp_path / "m.onnx").write_bytes(build(text, zero=np.array(0)))
+    options = [str(path), "--slice-ms", "0.01", "--cache-dir", str(tmp_path)]
+    assert main(["plan", *options, "--shape", "x=(2048, 512)"]) == 0
+    table = capsys.readouterr().out
+    assert all(words in table for words in ("bytes at cut", "(CumSum) takes", "optimising"))
+    np.savez(tmp_path / "inputs.npz", x=floats(2048, 512))
+    assert main(["plan", *options, "--json", "--example", str(tmp_path / "inputs.npz")]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["shapes"] == [["x", [2048, 512]]] and list(plan["start_up_ms"]) == [
+        "reading the cache"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["plan", "nowhere.onnx"], "nowhere.onnx"),
+        (["plan", "MODEL", "--shape", "z=1x8"], "inputs are ['x']"),
+        (["plan", "MODEL", "--shape", "big"], "not like 1x3x224x224"),
+        (["plan", "MODEL", "--shape", "1x9"], "has shape (1, 9)"),
+        (["plan", "MODEL", "--example", "MODEL"], "not an .npz file"),
+        (["bench", "--scenes", "sunny"], "no scene 'sunny'"),
+    ],
+)
+def test_mistakes_get_one_line(tmp_path, capsys, arguments, words):
+    (path := tmp_path / "m.onnx").write_bytes(chain())
+    assert main([str(path) if word == "MODEL" else word for word in arguments]) == 1
+    assert words in capsys.readouterr().err
+
+
+def test_doctor_reports_and_names_a_clash_of_packages(tmp_path):
+    assert "no problems found" in python("-m", "asyncinfer", "doctor")
+    for name in ("onnxruntime", "onnxruntime_gpu"):
+        (folder := tmp_path / f"{name}-1.0.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
+    done = python(
+        "-m", "asyncinfer", "doctor", "--json", env={"PYTHONPATH": str(tmp_path)}, check=False
+    )
+    report = json.loads(done.stdout)
+    assert (
+        done.returncode == 1
+        and "pip uninstall -y onnxruntime onnxruntime-gpu" in report["problems"][0]
+    )
+    assert report["devices"]["cpu"]["loads"] and "version" in report["gl"]
+
+
+def test_bench_runs_every_strategy_and_draws(small, tmp_path):
+    files = "--plot", tmp_path / "plot.png", "--trace", tmp_path / "trace.json"
+    report = json.loads(
+        python("-m", "asyncinfer", "bench", small, "--scenes", "light,bursty", *QUICK, *files)
+    )
+    for rows in report["scenes"].values():
+        assert len(rows) == 7 and rows[0]["per_second"] == 0 and "a frame" in rows[5]["strategy"]
+        assert all(row["per_second"] > 0 and row["frame_ms"] for row in rows[1:6])
+    assert Image.open(tmp_path / "plot.png").width == 1100
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+
+
+def test_bench_runs_the_whole_pipeline_in_a_window(small):
+    table = python(
+        "-m",
+        "asyncinfer",
+        "bench",
+        small,
+        "--scenes",
+        "light",
+        "--seconds",
+        "0.5",
+        "--pipeline",
+        "--window",
+        prefix=XVFB,
+    )
+    assert all(
+        name in table for name in ("[small] $model$", "blocking call", "thread", "asyncinfer")
+    )
+
+
+def test_bench_says_why_there_is_no_gl_and_runs_the_logic_scene(small):
+    done = python(
+        "-m",
+        "asyncinfer",
+        "bench",
+        small,
+        *QUICK,
+        env={"__EGL_VENDOR_LIBRARY_FILENAMES": "/nowhere"},
+        check=False,
+    )
+    assert "There is no OpenGL" in done.stderr and "libegl1" in done.stderr
+    assert list(json.loads(done.stdout)["scenes"]) == ["logic"]
+
+
+def test_a_built_wheel_runs_outside_the_checkout(tmp_path, small):
+    python("-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
+    python(
+        "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl")
+    )
+    assert (tmp_path / "site/asyncinfer/py.typed").exists()
+    script = f"import sys; sys.path.insert(0, 'site'); import asyncinfer._cli as c; print(c.__file__); c.main(['plan', {small!r}])"
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert "site/asyncinfer" in printed and "slices on cpu" in printed

@@ -1,0 +1,118 @@
+"""Choosing a device, and WebGPU for real, on the software Vulkan driver lavapipe."""
+
+import os
+
+import numpy as np
+import pytest
+
+import asyncinfer
+from asyncinfer._bench.network import detector
+
+from .helpers import RECURRENT, ROOT, chain, floats, plain, sliced
+from .test_models import CASES
+from .test_real_models import minilm, tokens
+
+LAVAPIPE = ROOT / ".ci/lavapipe/share/vulkan/icd.d"
+
+
+@pytest.fixture(scope="module")
+def lavapipe():
+    drivers = list(LAVAPIPE.glob("lvp*.json"))
+    assert drivers, "lavapipe is missing; .ci/run installs it"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VK_ICD_FILENAMES", os.fspath(drivers[0]))
+        patch.setenv("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
+        yield
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "lavapipe",
+        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "webgpu")),
+    ],
+)
+def gpu(request):
+    if request.param == "lavapipe":
+        request.getfixturevalue("lavapipe")
+    # Without TF32, CUDA can be held to the same rounding as the others.
+    options = {"use_tf32": 0} if request.param == "cuda" else {}
+    device = request.param.replace("lavapipe", "webgpu")
+    with asyncinfer.Runtime(device=device, provider_options=options, hang_timeout_s=60) as runtime:
+        yield runtime
+
+
+def assert_close(actual, expected):
+    if isinstance(expected, dict):
+        actual, expected = list(actual.values()), list(expected.values())
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["minilm", "detector"])
+def test_real_models_match_the_cpu_with_no_host_copies_between_slices(gpu, name):
+    source = minilm() if name == "minilm" else detector(64, 64)
+    inputs = [tokens(1, 8), tokens(2, 5)] if name == "minilm" else [floats(1, 3, 64, 64)]
+    model = gpu.load(source, example=inputs[0], slice_ms=0)
+    model.wait_ready()
+    assert "warming up" in dict(model.status.spent_ms)
+    assert model.plan.reason is None and len(model.plan.slices) > 100
+    assert model.plan.device == gpu.device != "cpu"
+    before = gpu.statistics()
+    for feeds in inputs:
+        job = sliced(gpu, model, feeds)
+        assert_close(job.result(), plain(source, feeds))
+        assert job.timing.slices == len(model.plan.slices)
+    assert gpu.statistics().host_copies == before.host_copies
+    model.unload()
+
+
+@pytest.mark.parametrize("name", ["loop 3 False", "a default overridden", "sequences"])
+def test_awkward_graphs(gpu, name):
+    source, feeds = CASES[name]
+    model, copies = gpu.load(source, slice_ms=0), gpu.statistics().host_copies
+    actual, expected = model.submit(feeds).wait(), plain(source, feeds)
+    if name == "sequences":  # These live in host memory, which shows that the count counts.
+        actual, expected = actual["y"], expected["y"]
+        assert gpu.statistics().host_copies > copies
+    assert_close(actual, expected)
+
+
+def test_state_stays_on_the_device(gpu):
+    stream, state = gpu.load(RECURRENT).stream(state={"next": "h"}), np.zeros((2, 4), np.float32)
+    for seed in range(4):
+        step = plain(RECURRENT, {"x": floats(2, 4, seed=seed), "h": state})
+        assert_close(stream.push(floats(2, 4, seed=seed)).wait()["y"], step["y"])
+        state = step["next"]
+
+
+def test_long_nodes_are_split_on_a_gpu_too(gpu):
+    source, x = chain(2, 256, 2048), floats(2048, 256)
+    model = gpu.load(source)
+    model.wait_ready()
+    model = gpu.load(source, slice_ms=model.plan.whole_ms / 8)
+    model.wait_ready()
+    assert model.plan.split_nodes >= 2
+    assert_close(sliced(gpu, model, x).result(), plain(source, x))
+
+
+def test_auto_never_takes_a_software_adapter(lavapipe, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with asyncinfer.Runtime(chain()) as runtime:
+        runtime.submit(floats(1, 8)).wait()
+        assert runtime.device == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("device", "words"),
+    [("cuda", r"\[cuda\] extra"), ("cuda:7", "'cuda:7' does not load"), ("abacus", "not in this build.*cpu"),
+     ("webgpu", "Vulkan")],
+)  # fmt: skip
+def test_a_device_that_does_not_load_raises_with_the_remedy(device, words, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("VK_ICD_FILENAMES", "/nowhere.json")
+    with asyncinfer.Runtime(chain(), device=device) as runtime:
+        job = runtime.submit(floats(1, 8))
+        for call in (job.wait, runtime.wait_ready):
+            with pytest.raises(asyncinfer.DeviceError, match=words):
+                call()

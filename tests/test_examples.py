@@ -1,0 +1,182 @@
+"""Each example is run. Windows open under Xvfb, and what they show is checked."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageGrab
+
+from .helpers import ROOT, build, chain, python, until
+
+EXAMPLES = ROOT / "examples"
+
+
+@contextlib.contextmanager
+def running(*command, **options):
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+@pytest.fixture
+def display():
+    with running("Xvfb", "-displayfd", "1", "-screen", "0", "800x600x24") as server:
+        yield f":{server.stdout.readline().strip()}"
+
+
+def shows_edges(process, display):
+    """Blue discs are the scene's. Yellow in any amount is the model's, far beyond any caption."""
+    assert process.poll() is None
+    red, green, blue = np.int16(ImageGrab.grab(xdisplay=display).convert("RGB")).transpose(2, 0, 1)
+    discs, edges = (blue > 240) & (red < 70), (red > 180) & (green > 170) & (blue < 130)
+    return discs.sum() > 3000 and 1500 < edges.sum() < 20_000
+
+
+@pytest.mark.parametrize("toolkit", ["pygame", "glfw", "pyglet", "pyside"])
+def test_toolkits(toolkit, display):
+    with running(
+        sys.executable, EXAMPLES / f"with_{toolkit}.py", env=os.environ | {"DISPLAY": display}
+    ) as process:
+        until(lambda: shows_edges(process, display), 120)
+
+
+def test_side_by_side_in_each_mode(display):
+    env = os.environ | {"DISPLAY": display}
+    with running(sys.executable, EXAMPLES / "side_by_side.py", env=env) as process:
+        for mode in ("with_asyncinfer", "blocking", "thread", "with_asyncinfer"):
+            assert process.stdout.readline() == f"{mode}\n"
+            until(lambda: shows_edges(process, display), 120)
+            subprocess.run(
+                ["xdotool", "mousemove", "99", "99", "key", "space"], env=env, check=True
+            )
+
+
+def test_render_loop():
+    printed = python(EXAMPLES / "render_loop.py")
+    assert printed.count("(1, 1, 106, 190)") == 10 and "frames were late" in printed
+
+
+def test_embed_ranks_by_meaning():
+    scores = [float(line.split()[0]) for line in python(EXAMPLES / "embed.py").splitlines()]
+    assert scores[0] > 0.2 + max(scores[1:])
+
+
+def test_the_embedding_service():
+    with running(sys.executable, EXAMPLES / "embedding_service.py", "0") as service:
+        address = "127.0.0.1", int(service.stdout.readline().split()[-1])
+        with socket.create_connection(address) as client:
+            client.sendall(b"a cat\na kitten\ntax law\n" + b"long " * 2000 + b"\n")
+            answers = client.makefile()
+            cat, kitten, law, long = (np.array(json.loads(answers.readline())) for _ in range(4))
+    assert cat @ kitten > 0.3 + cat @ law and long.shape == (384,)
+
+
+def test_detect_draws_what_the_model_finds(tmp_path):
+    """A model with DETR's interface stands in for the export, which needs PyTorch."""
+    scores = np.zeros((1, 2, 92), np.float32)
+    scores[0, 0, 17], scores[0, 1, -1] = 0.95, 1
+    text = "g (float[1, 3, 512, 512] x) => (scores, boxes) { scores = Abs(s) boxes = Abs(b) }"
+    (tmp_path / "detr-resnet-50.onnx").write_bytes(
+        build(text, s=scores, b=np.full((1, 2, 4), 0.5, np.float32))
+    )
+    Image.new("L", (400, 200)).save(tmp_path / "in.png")
+    assert python(EXAMPLES / "detect.py", "in.png", "out.png", cwd=tmp_path) == "cat 0.95\n"
+    assert Image.open(tmp_path / "out.png").getbbox() == (100, 50, 301, 151)
+
+
+def test_the_code_in_the_readme_runs(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (tmp_path / "model.onnx").write_bytes(
+        build("g (float[1, 3, 224, 224] x) => (y) { y = Neg(x) }")
+    )
+    (tmp_path / "detector.onnx").write_bytes(
+        build("g (float[1, 3, 64, 64] x) => (y) { y = ReduceMax<keepdims = 0>(x) }")
+    )
+    game = """
+import types
+import numpy as np
+from asyncinfer._bench.context import Context
+from tests.gl.scenery import blank
+Context(), blank(128, 72)
+window = types.SimpleNamespace(size=(128, 72), swap=lambda: None, is_open=True)
+draw = update = lambda: None
+decode = lambda result: [0, 14, 64, 50]
+def show(boxes):
+    print(boxes)
+    window.is_open = False
+"""
+    env = {"PYTHONPATH": str(ROOT)}
+    printed = [
+        python(prelude + block, cwd=tmp_path, env=env)
+        for prelude, block in zip(("", game), blocks, strict=True)
+    ]
+    assert printed == ["(1, 3, 224, 224)\n", "[  0.   0. 128.  72.]\n"]
+
+
+def test_jupyter_and_an_interrupt_there(tmp_path):
+    from jupyter_client.manager import start_new_kernel
+
+    def run(code):
+        return client.execute_interactive(code, timeout=100)["content"]
+
+    manager, client = start_new_kernel(cwd=str(ROOT), kernel_name="python3")
+    try:
+        assert (
+            run(
+                "import asyncinfer\nfrom tests.helpers import *\nruntime = asyncinfer.Runtime(counter())"
+            )["status"]
+            == "ok"
+        )
+        for number, waiting in enumerate(
+            [
+                "await runtime.infer(count(FOREVER))",
+                "(job := runtime.submit(count(FOREVER))).wait()",
+            ]
+        ):
+            started = Path(tmp_path, str(number))
+            client.execute(
+                f"await runtime.ready()\nimport threading\nthreading.Timer(0.5, Path({str(started)!r}).touch).start()"
+            )
+            client.execute(waiting, stop_on_error=False)
+            until(started.exists)
+            manager.interrupt_kernel()
+            assert [client.get_shell_msg(timeout=100)["content"]["status"] for _ in "ab"] == [
+                "ok",
+                "error",
+            ]
+            check = "assert_identical(await runtime.infer(count(2)), plain(counter(), count(2)))"
+            assert run("job.cancel()\n" * number + check)["status"] == "ok"
+        assert run("assert runtime.statistics().restarts == 0\nruntime.close()")["status"] == "ok"
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+@pytest.mark.timeout(900)
+def test_a_frozen_program_runs_and_is_never_relaunched(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(chain(batch=1))
+    (tmp_path / "game.py").write_text(
+        'open("launches", "a").write("x")\n'
+        "import asyncinfer\n"
+        'with asyncinfer.Runtime("m.onnx", slice_ms=0, cache_dir="cache") as runtime:\n'
+        "    print(runtime.submit([[0] * 8]).wait().shape, len(runtime.plan.slices) > 4)\n"
+    )
+    unused = [
+        f"--exclude-module={name}"
+        for name in ("matplotlib", "PySide6", "IPython", "pygame", "pytest", "mypy", "tkinter")
+    ]
+    python("-m", "PyInstaller", "--log-level=WARN", *unused, "game.py", cwd=tmp_path)
+    done = subprocess.run(
+        [tmp_path / "dist/game/game"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout == "(1, 8) True\n", done.stderr
+    assert (tmp_path / "launches").read_text() == "x"
