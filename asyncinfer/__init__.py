@@ -9,7 +9,6 @@ from ._host.model import Model
 from ._host.runtime import Runtime
 from ._host.stream import Stream
 from ._host.timeline import Timeline
-from ._transport.children import take_over_if_child as _take_over_if_child
 from ._vocabulary.errors import (
     ClosedError,
     DeviceError,
@@ -70,6 +69,3 @@ def __getattr__(name: str) -> Any:
     if name == "gl":  # Programs without graphics do not pay for it.
         return importlib.import_module(".gl", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-_take_over_if_child()

@@ -1,6 +1,6 @@
 """Rank sentences by meaning with all-MiniLM-L6-v2, without blocking the event loop.
 
-Needs: pip install huggingface_hub tokenizers
+Needs: pip install huggingface_hub "tokenizers>=1"
 """
 
 import numpy as np
@@ -12,8 +12,9 @@ import asyncinfer
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 MODEL = hf_hub_download(REPOSITORY, "onnx/model.onnx")
-tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-tokenizer.no_padding()
+recipe = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+recipe.padding = None
+tokenizer = recipe.compile()
 
 
 async def embed(runtime, text):

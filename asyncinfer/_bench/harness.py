@@ -73,6 +73,17 @@ def compare(
     return [row for row in rows if row is best or not any(row is other for other in counts)]
 
 
+def gpu_meter(device: str) -> Callable[[], float] | None:
+    """Only NVIDIA says how busy a GPU is. The [cuda] extra brings its library."""
+    if not device.startswith("cuda:"):
+        return None
+    import pynvml
+
+    pynvml.nvmlInit()
+    handle = pynvml.nvmlDeviceGetHandleByIndex(int(device.removeprefix("cuda:")))
+    return lambda: float(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
+
+
 def _take_turn(
     scene: Scene,
     strategy: Strategy,

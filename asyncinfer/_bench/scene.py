@@ -82,13 +82,14 @@ class Renderer:
         gl.glBlendFunc(gl.GL_SRC_ALPHA, gl.GL_ONE_MINUS_SRC_ALPHA)
         gl.glUseProgram(self._program)
 
-    def draw(self, balls: int, time_s: float) -> None:
+    def draw(self, balls: int, time_s: float, *, flush: bool = True) -> None:
         """Hand the frame to the driver, which is still drawing when this returns."""
         gl = self.gl
         gl.glClear(gl.GL_COLOR_BUFFER_BIT)
         gl.glUniform1f(self._time, time_s)
         gl.glDrawArraysInstanced(gl.GL_TRIANGLE_STRIP, 0, 4, balls)
-        gl.glFlush()
+        if flush:
+            gl.glFlush()
 
     def present(self) -> None:
         gl = self.gl

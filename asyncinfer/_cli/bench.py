@@ -17,7 +17,7 @@ from rich.table import Table
 from .. import UsageError
 from .._bench import network, pipeline, strategies
 from .._bench.context import Context, NoContext
-from .._bench.harness import Figures, compare
+from .._bench.harness import Figures, compare, gpu_meter
 from .._bench.scene import LOADS, SIZE, Renderer, Scene
 from .._bench.subject import Subject
 from .._devices import open_device
@@ -64,7 +64,7 @@ def run(arguments: Namespace) -> int:
             stack.enter_context(closing(strategy))
 
         period_ms, results = 1000 / arguments.fps, {}
-        gpu_percent = _gpu_meter(subject.device)
+        gpu_percent = gpu_meter(subject.device)
         with progress_bar() as bar:
             task = bar.add_task("", total=len(scenes))
             for title in scenes:
@@ -101,17 +101,6 @@ def run(arguments: Namespace) -> int:
 
             draw(arguments.plot, setting, results, runtime.timeline())
     return 0
-
-
-def _gpu_meter(device: str) -> Callable[[], float] | None:
-    """Only NVIDIA says how busy a GPU is. The [cuda] extra brings its library."""
-    if not device.startswith("cuda:"):
-        return None
-    import pynvml
-
-    pynvml.nvmlInit()
-    handle = pynvml.nvmlDeviceGetHandleByIndex(int(device.removeprefix("cuda:")))
-    return lambda: float(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
 
 
 def _print_table(setting: dict[str, Any], results: dict[str, list[Figures]]) -> None:

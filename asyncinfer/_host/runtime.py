@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self, cast
 
-from .._transport import board, system
+from .._transport import board, children, system
 from .._vocabulary import limits, messages, now_ms
 from .._vocabulary.errors import ClosedError, UsageError
 from .._vocabulary.plan import DEFAULT_SLICE_MS, Plan, TensorSpec
@@ -75,6 +75,7 @@ class Runtime:
         timeline: bool = False,
         **load_options: Any,
     ) -> None:
+        children.take_over_if_child()  # In case the application was frozen without the hook.
         if not isinstance(device, str) or not _DEVICE.fullmatch(device):
             raise UsageError(
                 f"device must be like 'auto', 'cpu', 'cuda:0' or 'webgpu', not {device!r}"

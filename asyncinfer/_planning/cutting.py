@@ -48,11 +48,14 @@ def cut(
     nodes = graph.nodes
     legal = [True, *(slice_ms == 0 or node.op_type not in ALIASES for node in nodes)]
     if on_gpu:
-        # ORT keeps arithmetic on shapes on the CPU only if it sees where the arithmetic starts.
+        # ORT keeps arithmetic on shapes on the CPU only if it sees where that starts and ends.
         from_data = trace(graph).from_data
         for index, node in enumerate(nodes):
-            if node.op_type not in ("Shape", "Size") and not from_data.intersection(node.output):
-                legal[index] = False
+            if from_data.isdisjoint(node.output):
+                legal[index] &= node.op_type in ("Shape", "Size")
+                legal[index + 1] = False
+            if graph.copied.intersection(node.output):
+                legal[index + 1] = False
     cuts = choose_cuts(survey.costs_ms, _live_bytes(graph, survey, pieces), legal, slice_ms)
     return slices_between(graph, survey, cuts, pieces)
 

@@ -9,6 +9,7 @@ from onnx import NodeProto, TypeProto, ValueInfoProto, helper
 
 ALIASES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
 """Operators that are free inside a slice, but copy if their output leaves it."""
+_COPIES = "MemcpyFromHost", "MemcpyToHost"
 
 
 class Graph:
@@ -24,6 +25,8 @@ class Graph:
             if model.ir_version >= 4 or value.name not in self.constants
         }
         self.outputs = list(dict.fromkeys(value.name for value in graph.output))
+        self.copied = {node.input[0] for node in graph.node if node.op_type in _COPIES}
+        """Values that even the whole model moves between host and device."""
         self.nodes = _without_copies(list(graph.node), self.outputs)
         self.opset = max(o.version for o in model.opset_import if o.domain in ("", "ai.onnx"))
 
@@ -160,7 +163,7 @@ def _without_copies(nodes: list[NodeProto], outputs: Collection[str]) -> list[No
     for node in nodes:
         if sources:
             _rename_reads(node, sources)
-        is_copy = node.op_type in ("MemcpyFromHost", "MemcpyToHost")
+        is_copy = node.op_type in _COPIES
         if is_copy and node.output[0] not in outputs:
             sources[node.output[0]] = node.input[0]
         else:

@@ -31,7 +31,8 @@ _TINY_SHARE = 0.02  # Of a period, for all tiny jobs together.
 _MAX_IN_FLIGHT_MS = 8.0
 _WHOLE_AFTER_MS = 5000.0
 _WAKE_MS = 0.3
-_CHORE_FLOOR = 0.1
+_CHORE_GAP_MS = 1.5
+_CHORE_FLOOR = 0.3  # With no gaps, a lesser share would keep a first result away for minutes.
 
 
 class Grant(NamedTuple):
@@ -195,7 +196,7 @@ class Scheduler:
         if frames.wants_quiet or (self.queue and frames.count % 2):
             return False  # Models that are running keep every other frame.
         opens_ms, closes_ms = self._gap()
-        if closes_ms - opens_ms >= frames.period_ms * _CHORE_FLOOR:
+        if closes_ms - opens_ms >= max(_CHORE_GAP_MS, frames.period_ms * 2 * FLOOR):
             return not frames.is_open and opens_ms <= now_ms < closes_ms - _WAKE_MS
         if self._governor.level > Level.GAP:
             self._frame.used, self._frame.ran_dry = self._governor.level, True

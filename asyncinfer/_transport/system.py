@@ -139,7 +139,7 @@ else:
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
         else:
             thread = threading.get_native_id()
-            os.setpriority(os.PRIO_PROCESS, thread, os.getpriority(os.PRIO_PROCESS, thread) + 10)
+            os.setpriority(os.PRIO_PROCESS, thread, os.getpriority(os.PRIO_PROCESS, thread) + 5)
 
     def is_private(path: os.PathLike[str]) -> bool:
         status = os.lstat(path)

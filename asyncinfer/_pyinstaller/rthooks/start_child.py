@@ -3,4 +3,6 @@
 import os
 
 if "ASYNCINFER_CHILD" in os.environ:
-    import asyncinfer  # noqa: F401  It takes over the process.
+    from asyncinfer._transport.children import take_over_if_child
+
+    take_over_if_child()
