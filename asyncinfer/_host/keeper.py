@@ -102,6 +102,7 @@ class Keeper:
             selector.register(bell.socket, selectors.EVENT_READ)
             while not dispatcher.error:
                 self._write_models()
+                dispatcher.arena.prepare()
                 with dispatcher.lock:
                     dispatcher.flush()
                     listens = dispatcher.keeper_listens = not dispatcher.is_lent()

@@ -3,12 +3,13 @@
 import math
 import operator
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from .._transport import tensors
 from .._vocabulary import messages, now_ms
 from .._vocabulary.errors import ClosedError, Error, InputError, UsageError
-from .._vocabulary.plan import Plan, Signature, TensorSpec
+from .._vocabulary.limits import QUICK_MS
+from .._vocabulary.plan import Plan, Shape, Signature, TensorSpec
 from .._vocabulary.records import Status
 from .inputs import Feeds, Reader, size_of, snapshot
 from .job import Job
@@ -35,7 +36,7 @@ class Model:
         self._settled = Signal()
         self._held: dict[Job, None] = {}
         self._streams: dict[int, Stream] = {}
-        self._gives_array = False
+        self._gives_array = self._is_quick = False
 
     def __repr__(self) -> str:
         return f"<asyncinfer.Model {self._load.label}, {self._status.phase}>"
@@ -90,7 +91,14 @@ class Model:
         job = self._make_job(inputs, size, priority, None, deadline_ms, self._reader)
         try:
             dispatcher.submit(job, loop)
+            if self._is_quick and job._is_heard and len(dispatcher.sent) == 1:
+                await loop.sleep(0)
+                while not job._happened and now_ms() < job._copied_ms + QUICK_MS:
+                    await loop.sleep(0)
+                if job._happened:
+                    return job.result()
             await loop.until(job)
+            self._is_quick = job._times is not None and job._times[3] < QUICK_MS / 4
         except BaseException:
             job.cancel()
             raise
@@ -170,6 +178,9 @@ class Model:
         self._signature, self._load = signature, self._load._replace(folder=folder)
         self._gives_array = len(signature.outputs) == 1 and not self._load.outputs
         reader = Reader(signature.inputs, dispatcher.arena)
+        for spec in signature.inputs:
+            if spec.is_static and spec.dtype == "float32" and not spec.optional:
+                dispatcher.arena.expect(4 * math.prod(cast(Shape, spec.shape)))
         if self._example is not None:
             try:
                 self._example_feeds = self._example_feeds or reader.read(self._example)

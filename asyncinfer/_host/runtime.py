@@ -182,7 +182,7 @@ class Runtime:
             if self._marks % 2 and not self._is_forked:
                 dispatcher.board.mark(self._marks, now := now_ms())
                 self._marks += 1
-                if dispatcher.sent:
+                if dispatcher.board.cells[board.WANTS_RING]:
                     dispatcher.tell(_RING)
                 if dispatcher.spans is not None:
                     dispatcher.note("frames", f"frame {dispatcher.frame}", self._began_ms, now)

@@ -9,7 +9,7 @@ from .._vocabulary.messages import Block
 # The host writes these.
 MARKS, GPU_TAIL_MS, HOST_CORE = range(3)
 # The worker writes these, on a cache line of their own.
-HEARTBEAT, MODE, PERIOD_MS, LATE_FRAMES, SLICES, COMPUTE_MS, HOST_COPIES = range(8, 15)
+HEARTBEAT, MODE, PERIOD_MS, LATE_FRAMES, SLICES, COMPUTE_MS, HOST_COPIES, WANTS_RING = range(8, 16)
 
 MODES = ("no frames", "gaps only", "overlap")
 

@@ -18,6 +18,7 @@ from . import system
 _FIRST_SEGMENT_BYTES = 32 << 20
 _LARGEST_GROWTH_BYTES = 1 << 30
 _WARM_BYTES = 256 << 20
+_SPARE_BLOCKS = 3
 _GRAIN = 1 << 14  # The largest page size in use.
 
 
@@ -39,25 +40,33 @@ class Arena:
         self.segments: list[Segment] = []
         self._used = 0
         self._is_closed = False
+        self._scarce: set[int] = set()
         self._lock = threading.Lock()
         self._warm: defaultdict[int, deque[Block]] = defaultdict(deque)
         self._cold: defaultdict[int, deque[Block]] = defaultdict(deque)
 
     def allocate(self, nbytes: int) -> tuple[mmap.mmap, Block]:
-        step = max(_GRAIN, 1 << max(0, nbytes.bit_length() - 3))
-        size = max(1, -(-nbytes // step)) * step
+        size = _rounded(nbytes)
         with self._lock:
             if self._is_closed:
                 raise ClosedError("the runtime is closed")
-            if free := self._warm[size] or self._cold[size]:
-                block = free.pop()
-                return self.segments[block[0]].memory, block
-            if not self.segments or self._used + size > len(self.segments[-1].memory):
-                growth = min(_FIRST_SEGMENT_BYTES << len(self.segments), _LARGEST_GROWTH_BYTES)
-                self.segments.append(Segment(max(size, growth)))
-                self._used = 0
-            self._used += size
-            return self.segments[-1].memory, (len(self.segments) - 1, self._used - size, size)
+            block = self._warm[size].pop() if self._warm[size] else self._untouched(size)
+            if not self._warm[size]:
+                self._scarce.add(size)
+            return self.segments[block[0]].memory, block
+
+    def expect(self, nbytes: int) -> None:
+        self._scarce.add(_rounded(nbytes))
+
+    def prepare(self) -> None:
+        """Touch the pages of blocks that are about to be needed, which is slower than copying."""
+        while self._scarce and not self._is_closed:
+            size = self._scarce.pop()
+            while len(self._warm[size]) < min(_SPARE_BLOCKS, _WARM_BYTES // size):
+                with self._lock:
+                    block = self._untouched(size)
+                view(self.segments[block[0]].memory, block, np.uint8, (size,)).fill(0)
+                self.free(block)
 
     def free(self, block: Block) -> None:
         """Takes no lock, because the garbage collector calls it from anywhere."""
@@ -73,13 +82,28 @@ class Arena:
         """Return the pages that a burst left behind."""
         while True:
             with self._lock:
-                spare = {size: size * len(blocks) for size, blocks in self._warm.items()}
+                spare = {size: size * len(blocks) for size, blocks in list(self._warm.items())}
                 if sum(spare.values()) <= _WARM_BYTES:
                     return
                 block = self._warm[max(spare, key=spare.__getitem__)].popleft()
             system.discard_pages(self.segments[block[0]].memory, block[1], block[2])
             with self._lock:
                 self._cold[block[2]].append(block)
+
+    def _untouched(self, size: int) -> Block:
+        if self._cold[size]:
+            return self._cold[size].pop()
+        if not self.segments or self._used + size > len(self.segments[-1].memory):
+            growth = min(_FIRST_SEGMENT_BYTES << len(self.segments), _LARGEST_GROWTH_BYTES)
+            self.segments.append(Segment(max(size, growth)))
+            self._used = 0
+        self._used += size
+        return len(self.segments) - 1, self._used - size, size
+
+
+def _rounded(nbytes: int) -> int:
+    step = max(_GRAIN, 1 << max(0, nbytes.bit_length() - 3))
+    return max(1, -(-nbytes // step)) * step
 
 
 def view(memory: mmap.mmap, block: Block, dtype: DTypeLike, shape: tuple[int, ...]) -> NDArray[Any]:

@@ -11,3 +11,7 @@ MAX_PLANS = 8
 MAX_RESTARTS = 5
 RESTART_WINDOW_S = 60.0
 HANG_TIMEOUT_S = 10.0
+
+QUICK_MS = 0.25
+"""Waking a sleeping core costs more than a job this short. So where there are no frames, the worker
+polls for this long after one, and the event loop keeps turning for this long before one ends."""

@@ -26,6 +26,7 @@ from .._transport.channel import Bell, Channel
 from .._transport.memory import Arena
 from .._vocabulary import messages, now_ms
 from .._vocabulary.errors import ClosedError, Error
+from .._vocabulary.limits import QUICK_MS
 from .._vocabulary.plan import Shapes
 from .._vocabulary.records import Span
 from .jobs import Jobs
@@ -59,6 +60,7 @@ class Worker:
         self._turns = {polite: threading.Condition(self._lock) for polite in (False, True)}
         self._polite = False
         self._avoided = -1
+        self._polls, self._poll_until_ms = system.usable_cores() > 1, 0.0
         self._forgotten: list[messages.Forget] = []
         self._grant: Grant | None = None
         self._bell = Bell()
@@ -146,7 +148,12 @@ class Worker:
         if self._polite and not self._scheduler.frames.is_running(now):
             self._switch_lane()  # On a busy machine the polite lane would be slow to wake.
             return
+        if now < self._poll_until_ms:
+            return
         held = until_ms < math.inf
+        self._board.cells[board.WANTS_RING] = held
+        if held and self._board.has_marks():  # One came before the host could see that.
+            return
         if self._polite or self._jobs:
             until_ms = min(until_ms, now + 250)
         sock = self._channel.socket
@@ -158,6 +165,7 @@ class Worker:
             )
         finally:
             self._lock.acquire()
+        self._board.cells[board.WANTS_RING] = False
         if self._bell.socket in ready[0]:
             self._bell.silence()
         if held:
@@ -206,6 +214,8 @@ class Worker:
             jobs.restart(run)
         elif outcome is not None:
             jobs.end(run, outcome, ended - computed)
+            if ended - run.started_ms < QUICK_MS and self._polls and not self._scheduler.frames.count:
+                self._poll_until_ms = ended + QUICK_MS
 
     def _avoid(self, core: int) -> None:
         if core != self._avoided:
