@@ -194,6 +194,22 @@ def test_frames_long_gone_allow_a_whole_run():
     assert [grant.form for grant in job.grants] == [Form.WHOLE]
 
 
+def test_long_harmless_overlap_runs_uncut_and_the_first_harm_is_regretted():
+    loop = SimulatedLoop(60, work_ms=4, slowdown=(2, 2))
+    loop.saturate()
+    loop.run(200)
+    job = loop.submit([2] * 100, priority=1)
+    job.may_run_whole = True
+    loop.run(3)
+    (grant,) = job.grants
+    assert (grant.form, grant.polite) == (Form.WHOLE, True)
+    assert not loop.scheduler.regrets(grant, job.starts_ms[0], loop.now_ms)
+    assert loop.scheduler.regrets(grant, job.starts_ms[0] - 3000, loop.now_ms)  # Starved.
+    loop.work_ms = 12
+    loop.run(2)
+    assert loop.scheduler.regrets(grant, job.starts_ms[0], loop.now_ms)
+
+
 def test_costs_that_change_are_followed_within_two_jobs_and_back():
     loop, costs = SimulatedLoop(work_ms=12, slowdown=(1, 1), on_gpu=True), Costs([0.5] * 8)
     for factor, slices_per_gap in ((5, 1), (1, 8)):

@@ -125,11 +125,10 @@ class _Asyncinfer(Asyncinfer):
 
     def begin_frame(self) -> None:
         self._runtime.begin_frame()
-        if job := self._stream.poll():
+        if job := self._poll():
             result = job.result()
             output = next(iter(result.values())) if isinstance(result, dict) else result
             self._upload.write(_overlay(output), borrow=True)
-            self.ages_ms.append(now_ms() - job.tag)
         self._upload.poll()
 
     def end_frame(self) -> None:

@@ -2,12 +2,13 @@
 
 import multiprocessing
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from .. import Model, Runtime
+from .. import Job, Model, Runtime
 from .._devices import Device, Stage
 from .._devices.stage import to_host
 from .._planning.cutting import slices_between
@@ -223,7 +224,7 @@ class FixedLayers(Strategy):
         return self._frames / len(self._stages)
 
 
-class Asyncinfer(Strategy):
+class Asyncinfer(Background):
     name = "asyncinfer"
 
     def __init__(self, runtime: Runtime, model: Model, subject: Subject) -> None:
@@ -232,12 +233,12 @@ class Asyncinfer(Strategy):
         self._stream = model.stream()
 
     def start(self) -> None:
-        self._slices = self._runtime.statistics().slices
+        super().start()
+        self._before = self._runtime.statistics()
 
     def begin_frame(self) -> None:
         self._runtime.begin_frame()
-        if job := self._stream.poll():
-            self.ages_ms.append(now_ms() - job.tag)
+        self._poll()
         if self._stream.wants_input:
             self._stream.push(self._feeds, tag=now_ms())
 
@@ -246,9 +247,22 @@ class Asyncinfer(Strategy):
 
     def stop(self) -> float:
         assert self._model.plan is not None
-        slices = self._runtime.statistics().slices - self._slices
+        stopped_ms, after = now_ms(), self._runtime.statistics()
+        self._poll()
         self._stream.reset()
-        return slices / len(self._model.plan.slices)
+        while self._runtime.statistics().pending_bytes:
+            time.sleep(0.005)  # The next strategy must have the machine to itself.
+        if self._count < 2:
+            return max(
+                self._count, (after.slices - self._before.slices) / len(self._model.plan.slices)
+            )
+        self._count = max(self._count, after.done - self._before.done)  # Polling skips some.
+        return self.progress(stopped_ms)
+
+    def _poll(self) -> Job | None:
+        if (job := self._stream.poll()) and job.timing:
+            self.deliver(job.tag, job.tag + job.timing.total_ms)
+        return job
 
 
 def lineup(runtime: Runtime, model: Model, subject: Subject) -> list[Strategy]:

@@ -15,7 +15,8 @@ _TOLERATED = 0.002
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 8, 2048
 _QUICK_FAILURE = 12
 _RUNG_FRAMES = 3
-_SAMPLE_FRAMES, _RESAMPLE_FRAMES = 24, 360
+_SAMPLE_FRAMES, _RESAMPLE_FRAMES = 24, 900
+_TRUST_FRAMES = 30
 
 
 class Level(enum.IntEnum):
@@ -55,6 +56,13 @@ class Governor:
         self._records = {level: _Record() for level in self._ladder}
         for level in self._ladder[2:]:
             self._records[level].retry_at = self._patience
+
+    @property
+    def trusts_overlap(self) -> bool:
+        """Wide overlap is the best level, and has done no harm for a while."""
+        record = self._records[Level.WIDE]
+        proven = record.samples >= _SAMPLE_FRAMES and record.streak >= _TRUST_FRAMES
+        return self.level is Level.WIDE and proven
 
     def judge(self, late: bool, used: Level | None, progress_ms: float | None) -> None:
         """Take in one frame. `progress_ms` is None if inference ran out of work during it."""
@@ -98,7 +106,7 @@ class Governor:
         widths = {level: self._records[level] for level in (Level.NARROW, Level.WIDE)}
         for level, record in widths.items():
             if self._frame - record.sampled_at > _RESAMPLE_FRAMES:
-                record.samples = 0
+                record.samples, record.sampled_at = 0, self._frame
             if record.samples < _SAMPLE_FRAMES:
                 return level
         return max(widths, key=lambda level: widths[level].progress_ms)

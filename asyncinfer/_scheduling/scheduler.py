@@ -9,7 +9,7 @@ The first of these that applies decides:
 5. If inference has had less than its floor, run a slice where the gap would open. If the polite
    lane is being starved, run it at normal priority.
 6. In a gap, run the slices that will end before the next frame.
-7. If the governor allows overlap, run anyway.
+7. If the governor allows overlap, run anyway; uncut, once it has long been harmless.
 8. A slice that no gap could hold starts at the top of one. Any other waits for the next.
 """
 
@@ -56,6 +56,7 @@ class _Frame:
     progress_ms: float = 0.0
     tiny_ms: float = 0.0
     ran_dry: bool = False
+    """Its progress says nothing of the level: work ran out, or came in one lump."""
     is_excused: bool = False
 
 
@@ -80,7 +81,7 @@ class Scheduler:
         self._hurried: Task | None = None
         self._running: Level | None = None
         self._frame = _Frame()
-        self._gap_is_used = False
+        self._gap_is_used = self._is_whole = False
         self._floor_ms = 0.0
 
     def mode(self, now_ms: float) -> Mode:
@@ -94,7 +95,7 @@ class Scheduler:
             self.frames.end(at_ms, cpu_ms)
             self._gap_is_used, self._floor_ms = False, 0.0
             return
-        frame, self._frame = self._frame, _Frame(used=self._running)
+        frame, self._frame = self._frame, _Frame(self._running, ran_dry=self._is_whole)
         late = self.frames.begin(at_ms, cpu_ms, disturbed=frame.used is not None)
         if late is not None and not frame.is_excused:
             self._governor.judge(late, frame.used, None if frame.ran_dry else frame.progress_ms)
@@ -111,7 +112,7 @@ class Scheduler:
 
     def decide(self, now_ms: float) -> Grant | Wait:
         frames, frame = self.frames, self._frame
-        self._running = None
+        self._running, self._is_whole = None, False
         if not self.queue:
             self._decided_ms, frame.ran_dry = None, True
             return Wait(math.inf)
@@ -120,7 +121,7 @@ class Scheduler:
             self._decided_ms, frame.is_excused = None, True
             # Frames that have only paused would find a whole run in their way.
             if task.may_run_whole and not task.next and now_ms - frames.marked_ms > _WHOLE_AFTER_MS:
-                return Grant(task, len(task.costs), Form.WHOLE, False)
+                return self._grant(task, None, Form.WHOLE, math.inf, polite=False)
             return self._grant(task, None, Form.WIDE, _MAX_IN_FLIGHT_MS, polite=False)
 
         if self._decided_ms is not None:
@@ -153,6 +154,8 @@ class Scheduler:
         if not polite:
             return next_mark
         if level is Level.WIDE:
+            if self._may_overlap_whole(task):
+                return self._grant(task, level, Form.WHOLE, math.inf)
             return self._grant(task, level, Form.WIDE, room_ms)
         if level is Level.NARROW:
             # Wide while most of the slice falls in the gap, since either form may straddle a mark.
@@ -188,6 +191,13 @@ class Scheduler:
             self._allowance_ms -= took_ms
             self._owed_ms = max(-_SLACK_MS, self._owed_ms - min(took_ms, usual_ms))
 
+    def regrets(self, grant: Grant, began_ms: float, now_ms: float) -> bool:
+        """Whether a whole run had better be abandoned, and done again in slices."""
+        if grant.form is not Form.WHOLE or not self.frames.is_running(now_ms) or self._hurried:
+            return False
+        is_starved = now_ms - began_ms > grant.task.remaining_ms / FLOOR / 2
+        return not grant.polite or is_starved or self._governor.level < Level.NARROW
+
     def chore_may_run(self, now_ms: float) -> bool:
         """Whether background work that can be paused at any moment, such as planning, may run."""
         frames = self.frames
@@ -205,6 +215,12 @@ class Scheduler:
 
     def chore_ended(self) -> None:
         self._governor.forget()
+
+    def _may_overlap_whole(self, task: Task) -> bool:
+        """While frames have room to spare, cuts only cost time."""
+        unbounded = self._budget_ms == math.inf and not self._on_gpu
+        fresh = task.may_run_whole and not task.next
+        return unbounded and fresh and self._governor.trusts_overlap
 
     def _gap(self) -> tuple[float, float]:
         frames = self.frames
@@ -226,7 +242,10 @@ class Scheduler:
             self._running, self._gap_is_used = level, True
             self._frame.used = max(level, self._frame.used or level)
         count = 1
-        if self._on_gpu:
+        if form is Form.WHOLE:
+            count = len(task.costs)
+            self._is_whole = self._frame.ran_dry = True
+        elif self._on_gpu:
             costs_ms = task.costs.wide_ms
             room_ms -= costs_ms[task.next]
             while task.next + count < len(costs_ms) and costs_ms[task.next + count] <= room_ms:

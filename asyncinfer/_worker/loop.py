@@ -59,6 +59,8 @@ class Worker:
         self._lock = threading.Lock()
         self._turns = {polite: threading.Condition(self._lock) for polite in (False, True)}
         self._polite = False
+        self._under_way: Grant | None = None
+        self._is_regretted = False
         self._avoided = -1
         self._polls, self._poll_until_ms = system.usable_cores() > 1, 0.0
         self._forgotten: list[messages.Forget] = []
@@ -178,9 +180,10 @@ class Worker:
         run, device, jobs = grant.task, self._device, self._jobs
         assert isinstance(run, Run)
         first, took_ms = run.next, 0.0
+        self._under_way, self._is_regretted, self._busy_ms = grant, False, now_ms()
         outcome: list[dict[str, messages.Packed]] | Exception | None = None
         self._lock.release()
-        started = computed = self._busy_ms = now_ms()
+        started = computed = self._busy_ms
         if grant.polite:
             # Left beside the render thread, a narrow slice keeps that core from going idle, and
             # so from taking over the driver's threads when the render thread waits for them.
@@ -197,7 +200,7 @@ class Worker:
             outcome = error
         ended = now_ms()
         self._lock.acquire()
-        jobs.running, device.run_options.terminate = None, False
+        jobs.running, self._under_way, device.run_options.terminate = None, None, False
         run.compute_ms += took_ms
         self._take_marks()
         self._scheduler.finished(grant, None if isinstance(outcome, Exception) else took_ms)
@@ -208,13 +211,19 @@ class Worker:
         device.host_copies = 0
         if self._spans is not None:
             self._trace(grant, first, started, computed, ended)
+        if self._is_regretted and isinstance(outcome, Exception):
+            outcome, run.may_run_whole = None, False
         if outcome is None and (run.model.is_unloaded or len(run.cancelled) == len(run.jobs)):
             outcome = ClosedError("the job was cancelled")
         if isinstance(outcome, EntryGone) and not run.model.is_unloaded:
             jobs.restart(run)
         elif outcome is not None:
             jobs.end(run, outcome, ended - computed)
-            if ended - run.started_ms < QUICK_MS and self._polls and not self._scheduler.frames.count:
+            if (
+                ended - run.started_ms < QUICK_MS
+                and self._polls
+                and not self._scheduler.frames.count
+            ):
                 self._poll_until_ms = ended + QUICK_MS
 
     def _avoid(self, core: int) -> None:
@@ -314,6 +323,7 @@ class Worker:
                 if self._jobs.running and now - self._busy_ms > 1000 * _TICK_S:
                     self._handle(self._channel.receive())
                     self._channel.flush()
+                    self._reconsider(now)
                 self._take_marks()
                 cells[board.MODE] = board.MODES.index(self._scheduler.mode(now))
                 cells[board.PERIOD_MS], cells[board.LATE_FRAMES] = (
@@ -323,6 +333,13 @@ class Worker:
                 if not self._jobs and now - max(self._busy_ms, frames.marked_ms) > _QUIET_MS:
                     for loader in self._jobs.loaders.values():
                         loader.retime()
+
+    def _reconsider(self, now: float) -> None:
+        grant, run = self._under_way, self._jobs.running
+        can_be_cut = run and run.program and not run.program.plan.reason
+        if grant and can_be_cut and self._scheduler.regrets(grant, self._busy_ms, now):
+            self._is_regretted = True
+            self._device.abort()
 
     def _guarded(self, duty: Callable[[], None]) -> NoReturn:
         """Whichever thread ends takes the process with it, and leaves nothing behind."""
