@@ -6,6 +6,7 @@ it is let go, in `conclude`.
 
 import itertools
 import socket
+import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 _LEASE_MS = 100.0
+_WAKES_PER_TURN = 24  # So that a large batch of answers does not hold up the event loop.
 _MAX_SPANS = 500_000
 _STATES: dict[type, State] = {
     JobDropped: "dropped",
@@ -88,6 +90,7 @@ class Dispatcher:
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, self.arena)
         self._released: deque[messages.Block] = deque()
+        self.mail: deque[Any] = deque()
         self._listener: Loop | None = None
         self._lent_ms, self._flush_is_due = -_LEASE_MS, False
         self.post(config)
@@ -136,14 +139,19 @@ class Dispatcher:
         """Whether an event loop is reading the answers, which saves each a hop between threads."""
         return not self._unheard and now_ms() - self._lent_ms < _LEASE_MS
 
-    def pump(self, channel: Channel) -> bool:
+    def pump(self, channel: Channel, most: int = sys.maxsize) -> bool:
         """Act on what the worker has said, and say whether it is still there."""
         if not self.reading.acquire(blocking=False):
             return True
         try:
-            mail = channel.receive()
+            if channel is not self.channel:
+                return False
+            mail = self.mail
+            if not mail:
+                mail += channel.receive()
             ended_ms = now_ms()
-            for message in mail if channel is self.channel else ():
+            for _ in range(min(most, len(mail))):
+                message = mail.popleft()
                 if type(message) is messages.Ended:
                     self._end(message, ended_ms)
                 else:
@@ -316,9 +324,9 @@ class Dispatcher:
             channel = self.channel
 
             def on_readable() -> bool:
-                return self._listener is loop and channel is self.channel and self.pump(channel)
+                return self._listener is loop and self.pump(channel, _WAKES_PER_TURN)
 
-            if loop.watch(channel.socket, on_readable):
+            if loop.watch(channel.socket, on_readable, self.mail):
                 self._listener = loop
         return self._listener is loop
 

@@ -35,7 +35,7 @@ def place(dtype: np.dtype[Any], shape: Shape, arena: Arena) -> Placed:
 def size_of(inputs: Any) -> int:
     """The bytes that a job would hold. Raises if one tensor is past the limit."""
     if type(inputs) is not np.ndarray:
-        if isinstance(inputs, Mapping):
+        if type(inputs) is dict or isinstance(inputs, Mapping):
             return sum(map(size_of, inputs.values()))
         inputs = inputs.owner if type(inputs) is Placed else inputs
     size = int(getattr(inputs, "nbytes", 0))
@@ -68,17 +68,20 @@ class Reader:
         self._specs = {spec.name: spec for spec in specs}
         self._required = [spec.name for spec in specs if not spec.optional]
         self._arena = arena
+        maps = [spec.name for spec in specs if spec.type.startswith("map") and len(specs) == 1]
+        self._only_map = maps[0] if maps else None
+        """If the model takes just one map, a dict without its name is that map."""
         self._accepted: dict[str, tuple[np.dtype[Any], Shape, str]] = {}
         """The last type and shape that each input passed with. Most jobs repeat them."""
 
     def read(self, inputs: Any) -> Feeds:
-        if (
-            type(inputs) is not np.ndarray
-            and isinstance(inputs, Mapping)
-            and not self._is_map(inputs)
-        ):
+        by_name = type(inputs) is dict or (
+            type(inputs) is not np.ndarray and isinstance(inputs, Mapping)
+        )
+        if by_name and (self._only_map is None or self._only_map in inputs):
             names = [name for name in self._specs if name in inputs]
-            if len(names) < len(inputs) or not all(name in inputs for name in self._required):
+            is_all = len(names) == len(self._specs)
+            if len(names) < len(inputs) or not (is_all or inputs.keys() >= set(self._required)):
                 raise self._wrong_names(inputs)
         elif len(names := self._required or list(self._specs)) == 1:
             inputs = {names[0]: inputs}
@@ -107,11 +110,6 @@ class Reader:
                 feeds[name], owners[name] = place(value.dtype, value.shape, self._arena)
                 owners[name][...] = value
         return feeds, owners
-
-    def _is_map(self, inputs: Mapping[Any, Any]) -> bool:
-        """Whether this is the value of a model's only input, and not a dict by input name."""
-        specs = list(self._specs.values())
-        return len(specs) == 1 and specs[0].type.startswith("map") and specs[0].name not in inputs
 
     def _convert(self, spec: TensorSpec, value: Any) -> Any:
         kind = spec.type.removeprefix("optional(")

@@ -113,10 +113,12 @@ class Keeper:
                         selector.unregister(channel.socket)
                     if events := wanted:
                         selector.register(channel.socket, events)
-                ready = selector.select(_IDLE_TICK_S if listens else _BUSY_TICK_S)
+                ready = selector.select(
+                    _IDLE_TICK_S * (not dispatcher.mail) if listens else _BUSY_TICK_S
+                )
                 if any(key.fileobj is bell.socket for key, _ in ready):
                     bell.silence()
-                if not dispatcher.pump(channel):
+                if (listens or not dispatcher.is_lent()) and not dispatcher.pump(channel):
                     break
                 if (passed_s := time.monotonic() - checked_s) >= _IDLE_TICK_S / 2:
                     checked_s += passed_s

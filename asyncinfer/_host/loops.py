@@ -4,7 +4,7 @@ import socket
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any, Self
 
 from .._vocabulary.errors import UsageError
@@ -100,8 +100,8 @@ class Loop:
         """From the loop's own thread, have it call back once the tasks now runnable have run."""
         raise NotImplementedError
 
-    def watch(self, sock: socket.socket, on_readable: Callable[[], bool]) -> bool:
-        """Call back whenever `sock` has data, until told False. Says whether this loop can."""
+    def watch(self, sock: socket.socket, on_readable: Callable[[], bool], backlog: Sized) -> bool:
+        """Call back each turn that `sock` or `backlog` has data, until told False, if this loop can."""
         raise NotImplementedError
 
 
@@ -147,12 +147,15 @@ class _Trio(Loop):
     def soon(self, callback: Callable[[], object]) -> None:
         self.native.run_sync_soon(callback)
 
-    def watch(self, sock: socket.socket, on_readable: Callable[[], bool]) -> bool:
+    def watch(self, sock: socket.socket, on_readable: Callable[[], bool], backlog: Sized) -> bool:
         async def watch_worker() -> None:
             with own:
                 await self._trio.lowlevel.wait_readable(own)
                 while on_readable():
-                    await self._trio.lowlevel.wait_readable(own)
+                    if backlog:
+                        await self._trio.lowlevel.checkpoint()
+                    else:
+                        await self._trio.lowlevel.wait_readable(own)
 
         own = sock.dup()  # So that no other thread can close it under the loop.
         self._trio.lowlevel.spawn_system_task(watch_worker)
@@ -191,13 +194,18 @@ class _Asyncio(Loop):
     def soon(self, callback: Callable[[], object]) -> None:
         self.native.call_soon(callback)
 
-    def watch(self, sock: socket.socket, on_readable: Callable[[], bool]) -> bool:
-        def read() -> None:
+    def watch(self, sock: socket.socket, on_readable: Callable[[], bool], backlog: Sized) -> bool:
+        def read(is_repeat: bool = False) -> None:
+            nonlocal repeats
+            if own.fileno() < 0 or (repeats and not is_repeat):
+                return
             if not on_readable():
                 self.native.remove_reader(own)
                 own.close()
+            elif repeats := bool(backlog):
+                self.native.call_soon(read, True)
 
-        own = sock.dup()
+        own, repeats = sock.dup(), False
         weakref.finalize(read, own.close)  # A loop that is closed just drops its readers.
         try:
             self.native.add_reader(own, read)

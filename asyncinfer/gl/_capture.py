@@ -144,11 +144,26 @@ class Capture(Reader):
                 )
             scale, mean, std, pad, channels = self._colours
             order = [2, 1, 0, 3] if channels == "bgr" else [0, 1, 2, 3]
-            self._weights = np.array([_LUMA] * 4) if image.channels == 1 else np.eye(4)[order]
+            weights = np.array([_LUMA] * 4) if image.channels == 1 else np.eye(4)[order]
             self._gain = scale / _per_channel("std", std, image)
             self._bias = -_per_channel("mean", mean, image) / _per_channel("std", std, image)
             self._pad = _per_channel("pad", pad, image)
-            self._pad_pixel = self._pad[order] / 255
+            # The pack shader's colour uniforms: as bytes it leaves normalising to the CPU.
+            self._uniforms: dict[bool, list[float]] = {
+                as_bytes: np.r_[
+                    self._pad[order] / 255,
+                    bias,
+                    as_bytes,
+                    0,
+                    0,
+                    0,
+                    (weights * gain[:, None] * 255).ravel(),
+                ].tolist()
+                for as_bytes, gain, bias in (
+                    (True, np.ones(4), np.zeros(4)),
+                    (False, self._gain, self._bias),
+                )
+            }
             self._image = image
         return self._image is not None
 
@@ -170,9 +185,9 @@ class Capture(Reader):
         if (slot := self._free_slot()) is None:
             self.dropped += 1
             return None
-        placement = Placement.fit(rectangle(api, size, region, True), image, self._fit)
+        placement = Placement.fit(area if top_down else area.flipped(size[1]), image, self._fit)
         placement.frame = self._dispatcher.frame
-        others = snapshot(inputs or {}, self._dispatcher.arena)
+        others = snapshot(inputs, self._dispatcher.arena) if inputs else {}
         row = image.width * (1 if image.is_planar else image.channels)
         lease = None
         if self._bridge.is_open() and image.dtype == np.float32 and row % 4 == 0:
@@ -236,14 +251,11 @@ class Capture(Reader):
         image = self._image
         assert image is not None
         planes, interleaved = (image.channels, 1) if image.is_planar else (1, image.channels)
+        offset, (width, height) = content[:2], (image.width, image.height)
         if as_bytes:
-            offset, (width, height), gain, bias = (0, 0), content[2:], np.ones(4), np.zeros(4)
-        else:
-            offset, width, height = content[:2], image.width, image.height
-            gain, bias = self._gain, self._bias
+            offset, (width, height) = (0, 0), content[2:]
         texels = -(-width * interleaved // (16 if as_bytes else 4)), height * planes
-        numbers = [*offset, height, interleaved, *self._pad_pixel.tolist(), *bias.tolist()]
-        numbers += as_bytes, 0, 0, 0, *(self._weights * gain[:, None] * 255).ravel().tolist()
+        numbers = [*offset, height, interleaved, *self._uniforms[as_bytes]]
         self._packed.draw_to(state, WORDS, *texels)
         self._pack.draw(state, self._resized.texture, texels, numbers)
         return texels

@@ -38,6 +38,7 @@ class Slot:
             state.buffer(self._target, self.name)
             return
         self.delete()
+        state.forget()
         self.name, self.capacity, self._is_persistent = api.make(api.GenBuffers), size, persistent
         state.buffer(self._target, self.name)
         if persistent:

@@ -1,7 +1,6 @@
 """Capture's two passes: resize with an area filter, then lay the pixels out as the tensor is."""
 
 import ctypes
-from collections.abc import Sequence
 
 from .._vocabulary.errors import GLError
 from . import _enums as E
@@ -104,16 +103,18 @@ class Pass:
             log = ctypes.create_string_buffer(2048)
             api.GetProgramInfoLog(self._program, len(log), None, log)
             raise GLError(f"the driver refused a shader: {log.value.decode(errors='replace')}")
+        self._numbers: list[float] = []
         self._uniforms = api.GetUniformLocation(self._program, b"u")
 
     def draw(
-        self, state: Borrowed, source: int, size: tuple[int, int], numbers: Sequence[float]
+        self, state: Borrowed, source: int, size: tuple[int, int], numbers: list[float]
     ) -> None:
         state.program(self._program)
         state.texture(source)
         state.viewport(*size)
-        values = (ctypes.c_float * len(numbers))(*numbers)
-        self._api.Uniform4fv(self._uniforms, len(numbers) // 4, values)
+        if numbers != self._numbers:
+            self._numbers, values = numbers, (ctypes.c_float * len(numbers))(*numbers)
+            self._api.Uniform4fv(self._uniforms, len(numbers) // 4, values)
         self._api.DrawArrays(E.TRIANGLES, 0, 3)
 
     def delete(self) -> None:

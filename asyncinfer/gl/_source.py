@@ -24,6 +24,9 @@ class Rectangle(NamedTuple):
     width: int
     height: int
 
+    def flipped(self, source_height: int) -> "Rectangle":
+        return Rectangle(self.x, source_height - self.y - self.height, self.width, self.height)
+
 
 RGBA8 = Format(E.RGBA8, E.RGBA, E.UNSIGNED_BYTE)
 SRGB = Format(E.SRGB8_ALPHA8, E.RGBA, E.UNSIGNED_BYTE)
@@ -61,6 +64,7 @@ class Target:
         api = self._api
         if self._made != (format, width, height):
             self.delete()
+            state.forget()
             self.texture, self.framebuffer = (
                 api.make(api.GenTextures),
                 api.make(api.GenFramebuffers),
@@ -114,7 +118,8 @@ def rectangle(
             f"{(x, y, w, h)} does not lie within {width}x{height}, or that is past the driver's "
             f"limit of {api.max_size}"
         )
-    return Rectangle(x, y if top_down else height - y - h, w, h)
+    area = Rectangle(x, y, w, h)
+    return area if top_down else area.flipped(height)
 
 
 class Source:

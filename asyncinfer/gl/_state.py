@@ -29,6 +29,7 @@ _UNPACKING = (
 class Borrowed:
     def __init__(self, api: Api) -> None:
         self.api = api
+        self._values: dict[int, int] = {}
         self._undo: dict[object, tuple[Callable[..., Any], tuple[Any, ...]]] = {}
 
     def __enter__(self) -> Self:
@@ -41,6 +42,10 @@ class Borrowed:
     def later(self, key: object, function: Callable[..., Any], *arguments: Any) -> None:
         """Call this on the way out, ahead of what was asked for earlier."""
         self._undo.setdefault(key, (function, arguments))
+
+    def forget(self) -> None:
+        """Deleting an object unbinds it, and its name may be given out again."""
+        self._values.clear()
 
     def buffer(self, target: int, name: int) -> None:
         self._set(_BUFFER_BINDINGS[target], self.api.BindBuffer, target, name)
@@ -106,9 +111,13 @@ class Borrowed:
         api.ViewportIndexedfv(0, (ctypes.c_float * 4)(0, 0, width, height))
 
     def _set(self, state: int, function: Callable[..., Any], *arguments: int) -> None:
-        if state not in self._undo:
-            self._undo[state] = function, (*arguments[:-1], self.api.integer(state))
-        function(*arguments)
+        current = self._values.get(state)
+        if current is None:
+            current = self.api.integer(state)
+        if current != arguments[-1]:
+            self._undo.setdefault(state, (function, (*arguments[:-1], current)))
+            function(*arguments)
+        self._values[state] = arguments[-1]
 
     def _disable(self, capability: int, *, indexed: bool = False) -> None:
         api = self.api
