@@ -7,7 +7,6 @@ from demo import edge_finder
 
 import asyncinfer
 
-
 image = np.zeros((1, 3, 108, 192), np.float32)
 
 with asyncinfer.Runtime(edge_finder()) as runtime:

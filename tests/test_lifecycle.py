@@ -3,14 +3,11 @@
 import gc
 import os
 import random
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -20,7 +17,6 @@ import asyncinfer
 from .helpers import (
     FOREVER,
     RECURRENT,
-    ROOT,
     assert_balanced,
     assert_identical,
     build,
@@ -48,14 +44,14 @@ def test_a_killed_worker_fails_its_jobs_and_restarts_from_the_cache(tmp_path):
             jobs = [runtime.submit(count(FOREVER)) for _ in range(3)]
             worker(runtime).kill()
             for job in jobs:
-                with pytest.raises(asyncinfer.WorkerError, match="signal 9.*memory"):
+                with pytest.raises(asyncinfer.WorkerError, match=r"signal 9.*memory"):
                     job.wait()
             assert_identical(runtime.submit(count(2)).wait(), plain(counter(), count(2)))
             assert runtime.statistics().restarts == restarts
         job = runtime.submit(count(FOREVER))
         worker(runtime).send_signal(signal.SIGSEGV)
         for call in (job.wait, lambda: runtime.submit(count(1)), lambda: runtime.load(chain())):
-            with pytest.raises(asyncinfer.WorkerError, match="signal 11.*max_restarts=2"):
+            with pytest.raises(asyncinfer.WorkerError, match=r"signal 11.*max_restarts=2"):
                 call()
         assert_balanced(runtime)
 
@@ -79,7 +75,7 @@ def test_a_long_job_is_not_a_hang():
 
 def test_running_out_of_memory_fails_only_that_job(load):
     model = load(build("g (int64[1] n) => (float[?] y) { y = ConstantOfShape(n) }"))
-    with pytest.raises(asyncinfer.InferenceError, match="(?i)alloc"):
+    with pytest.raises(asyncinfer.InferenceError, match=r"(?i)alloc"):
         model.submit([1 << 50]).wait()
     assert model.submit([2]).wait().tolist() == [0, 0]
 
@@ -277,6 +273,15 @@ def test_jobs_finish_with_every_core_taken_and_frames_running():
         for hog in hogs:
             hog.kill()
             hog.wait()
+
+
+@pytest.mark.timeout(900)
+def test_all_of_this_as_the_other_kind_of_user(tmp_path):
+    """Only root may raise a priority again, or write to a folder that is read-only."""
+    user = ("--map-user=1000", "--map-group=1000") if os.geteuid() == 0 else ("--map-root-user",)
+    others = "not other_kind and not tiny_dev_shm"
+    options = "-q", "--tb=short", "-p", "no:cacheprovider", "--basetemp", tmp_path / "inner"
+    python("-m", "pytest", *options, "-k", others, __file__, prefix=("unshare", *user))
 
 
 def test_a_full_or_read_only_cache_and_a_tiny_dev_shm(tmp_path):

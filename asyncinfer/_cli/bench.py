@@ -4,7 +4,6 @@ import json
 import platform
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path

@@ -101,7 +101,7 @@ class Loop:
         raise NotImplementedError
 
     def watch(self, sock: socket.socket, on_readable: Callable[[], bool], backlog: Sized) -> bool:
-        """Call back each turn that `sock` or `backlog` has data, until told False, if this loop can."""
+        """If this loop can, call back while `sock` or `backlog` has data, until told False."""
         raise NotImplementedError
 
 
@@ -195,6 +195,8 @@ class _Asyncio(Loop):
         self.native.call_soon(callback)
 
     def watch(self, sock: socket.socket, on_readable: Callable[[], bool], backlog: Sized) -> bool:
+        repeats = False
+
         def read(is_repeat: bool = False) -> None:
             nonlocal repeats
             if own.fileno() < 0 or (repeats and not is_repeat):
@@ -202,10 +204,12 @@ class _Asyncio(Loop):
             if not on_readable():
                 self.native.remove_reader(own)
                 own.close()
-            elif repeats := bool(backlog):
+                return
+            repeats = bool(backlog)
+            if repeats:
                 self.native.call_soon(read, True)
 
-        own, repeats = sock.dup(), False
+        own = sock.dup()
         weakref.finalize(read, own.close)  # A loop that is closed just drops its readers.
         try:
             self.native.add_reader(own, read)

@@ -50,7 +50,8 @@ class StrictDriver:
         return name.value
 
     def _use(self, binding):
-        assert (buffer := self._bound(binding)), "stall: a transfer through client memory"
+        buffer = self._bound(binding)
+        assert buffer, "stall: a transfer through client memory"
         self._assert_idle(buffer)
         self._unfenced.add(buffer)
 

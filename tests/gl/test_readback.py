@@ -222,7 +222,7 @@ def test_an_upload_shows_a_jobs_output_and_drops_when_the_gpu_is_behind(readback
         )
         assert_identical(shown[..., 0], -floats(200, 200))
         driver.latency = 1000
-        assert not all([upload.write(noise(9, 9)) for _ in range(4)]) and upload.dropped
+        assert not all(upload.write(noise(9, 9)) for _ in range(4)) and upload.dropped
 
 
 def test_the_frame_timer_tells_the_scheduler_how_long_drawing_goes_on(driver):
