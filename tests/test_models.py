@@ -42,6 +42,12 @@ CASES = {
         for n in (0, 3)
         for c in (True, False)
     },
+    "empty scan output": (
+        build("""g (float[2, 4] x, int64 n) => (y) {
+            a = Sin(x) b = Cos(a)
+            y = Loop(n, "") <body = l (int64 i, bool go) => (bool on, float[?, ?] o) { on = Identity(go) o = Neg(b) }> }"""),
+        {"x": X, "n": np.array(0)},
+    ),
     "nested functions": (FUNCTIONS, {"x": X, "c": np.array(True)}),
     "data-dependent shapes, contrib operator, inner output": (
         build("""g (float[2, 4] x) => (float[?] y, float[2, 4] a) {

@@ -98,3 +98,23 @@ def test_the_detector_in_bands_from_the_cache(shared_runtime, load):
         assert loaded.plan.split_nodes > 20
         assert any(part.pieces for part in loaded.plan.slices)
         assert_identical(sliced(shared_runtime, loaded, x).result(), expected)
+
+
+def test_column_blocks_are_saved_once(tmp_path):
+    for _ in range(2):
+        actual, _ = split_and_run(*CASES["one row, wide weights"], tmp_path)
+        assert_identical(actual, plain(*CASES["one row, wide weights"]))
+    assert len(list(tmp_path.glob("*.weights"))) == 2 + 1  # The model twice, and its blocks.
+
+
+def test_a_black_example_does_not_pass_a_slice_as_safe_on_fewer_threads(load):
+    source = build(
+        "g (float[1, 30, 8, 8] x) => (y) { y = Conv<pads = [1, 1, 1, 1]>(x, k) }",
+        k=floats(30, 30, 3, 3),
+    )
+    verdicts = []
+    for slice_ms, example in ((3, floats(1, 30, 8, 8)), (4, np.zeros((1, 30, 8, 8), np.float32))):
+        loaded = load(source, slice_ms=slice_ms, example=example)
+        loaded.wait_ready()
+        verdicts.append(loaded.plan.slices[0].narrow_cost_ms is None)
+    assert verdicts[0] == verdicts[1]

@@ -49,6 +49,7 @@ class Stream:
         self._state: messages.SetState | None = None
         self._has_begun = self._state_is_sent = False
         self._busy_since_ms = self._usual_ms = 0.0
+        self._resets = 0
         self._make_mirror: Callable[[], Any] | None = None
         self._feeders: list[Callable[[], None]] = []
         if model._reader:
@@ -124,7 +125,15 @@ class Stream:
         lead_ms = delay_ms + 1.5 * self._dispatcher.period_ms + 0.1 * self._usual_ms
         return max(0.0, left_ms) + on_the_way * self._usual_ms <= lead_ms
 
-    def _push(self, inputs: Any, tag: Any, origin: Origin | None, began_ms: float = 0.0) -> Job:
+    def _push(
+        self,
+        inputs: Any,
+        tag: Any,
+        origin: Origin | None,
+        began_ms: float = 0.0,
+        resets: int | None = None,
+    ) -> Job:
+        """`resets` is how many there had been when the input was taken, if that was earlier."""
         dispatcher, model = self._dispatcher, self._model
         self._check()
         size, initial = size_of(inputs), {}
@@ -149,6 +158,8 @@ class Stream:
             self._prepare_state(job._feeds)
         with dispatcher.lock:
             self._check()
+            if resets not in (None, self._resets):
+                raise JobCancelled("the stream was reset")
             self._has_begun = True
             if self._held:
                 dispatcher.settle(self._held, JobDropped("a newer input took this job's place"))
@@ -207,6 +218,7 @@ class Stream:
             for job in filter(None, [self._held, *self._sent]):
                 dispatcher.settle(job, error)
             self._newest = self._failed = self._state = None
+            self._resets += 1
             self._has_begun = self._state_is_sent = False
             if not isinstance(self._error, ClosedError):
                 self._error = None

@@ -159,6 +159,8 @@ class Cache:
             (staged / name).replace(entry.folder / f"{name}.plan")
             for old in _newest_first(entry.folder.glob("*.plan"))[4 * MAX_PLANS :]:
                 old.unlink()
+        if weights:
+            self._evict(entry.folder)
 
     def plans(self, entry: Entry, slice_ms: float) -> list[StoredPlan]:
         found = []

@@ -1,14 +1,15 @@
 """Splitting a product of few rows and large weights into blocks of columns."""
 
-import shutil
+import tempfile
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import onnx
+import xxhash
 from onnx import NodeProto, helper, numpy_helper
 
-from .bands import Banded, Builder, Layout, even_bounds, fresh_name
+from .bands import Banded, Builder, Layout, even_bounds
 from .graph import Graph, attribute
 from .survey import Bench, Survey, produced_by
 
@@ -25,7 +26,7 @@ def can_split(node: NodeProto, graph: Graph) -> bool:
 
 
 class ColumnBlocks:
-    """Saves the blocks beside the model's own weights, pre-packed like them."""
+    """The blocks lie beside the model's own weights, pre-packed like them, for any plan to use."""
 
     def __init__(self, node: NodeProto, count: int, graph: Graph, survey: Survey, bench: Bench):
         self._node = node
@@ -33,38 +34,49 @@ class ColumnBlocks:
         columns = survey.shapes[node.output[0]][-1]
         panels = even_bounds(-(-columns // _PANEL), count)
         self._bounds = [min(columns, bound * _PANEL) for bound in panels]
-        self._weights: list[list[str]] = [[] for _ in panels[1:]]
-        for position, name in enumerate(node.input[1:]):
-            whole = _read(graph.constants[name], bench.folder) if name else np.zeros(())
-            axis = 0 if position == 0 and attribute(node, "transB") else -1
-            for names, span in zip(self._weights, pairwise(self._bounds), strict=True):
-                block = name
-                if whole.ndim and whole.shape[axis] == columns:
-                    block = fresh_name()
-                    array = whole.take(range(*span), axis)
-                    graph.constants[block] = numpy_helper.from_array(array, block)
-                names.append(block)
-        self.files = self._save(graph, survey, bench)
+        self._key = f"blocks-{xxhash.xxh3_64_hexdigest(repr((node.output[0], panels)).encode())}"
+        self._axes = {
+            name: axis
+            for position, name in enumerate(node.input[1:])
+            for axis in [0 if position == 0 and attribute(node, "transB") else -1]
+            if name and survey.shapes[name] and survey.shapes[name][axis] == columns
+        }
+        index = bench.folder / f"{self._key}.onnx"
+        if not index.exists():
+            self._save(index, graph, survey, bench)
+        saved = onnx.load(index, load_external_data=False).graph.initializer
+        blocks = {tensor.name: tensor for tensor in saved if tensor.name.startswith(self._key)}
+        graph.constants |= blocks
+        places = (item for tensor in blocks.values() for item in tensor.external_data)
+        self.files = list({bench.folder / item.value for item in places if item.key == "location"})
 
     def apply(self, builder: Builder) -> None:
-        source = builder.whole(self._node.input[0])
-        bands = [builder.copy(self._node, [source, *names])[0] for names in self._weights]
+        source, *weights = self._node.input
+        builder.whole(source)
+        bands = [
+            builder.copy(self._node, [source, *(self._block(name, start) for name in weights)])[0]
+            for start in self._bounds[:-1]
+        ]
         builder.banded[self._node.output[0]] = Banded(self._layout, self._bounds, bands)
 
-    def _save(self, graph: Graph, survey: Survey, bench: Bench) -> list[Path]:
+    def _block(self, name: str, start: int) -> str:
+        return f"{self._key}:{name}:{start}" if name in self._axes else name
+
+    def _save(self, index: Path, graph: Graph, survey: Survey, bench: Bench) -> None:
+        for name, axis in self._axes.items():
+            whole = _read(graph.constants[name], bench.folder)
+            for start, stop in pairwise(self._bounds):
+                block = self._block(name, start)
+                graph.constants[block] = numpy_helper.from_array(
+                    whole.take(range(start, stop), axis), block
+                )
         builder = Builder(graph, survey.shapes)
         self.apply(builder)
         model = graph.extract(builder.nodes, produced_by(builder.nodes), survey.types)
-        staged = bench.folder / f"blocks-{np.random.default_rng().bytes(8).hex()}"
-        staged.mkdir()
-        try:
-            bench.device.save(model, bench.folder, staged / "blocks.onnx", optimise=False)
-            saved = onnx.load(staged / "blocks.onnx", load_external_data=False)
-            own = {name for names in self._weights for name in names} - set(self._node.input)
-            graph.constants |= {t.name: t for t in saved.graph.initializer if t.name in own}
-            return [file.rename(bench.folder / file.name) for file in staged.glob("*.weights")]
-        finally:
-            shutil.rmtree(staged)
+        with tempfile.TemporaryDirectory(dir=bench.folder) as staged:
+            bench.device.save(model, bench.folder, Path(staged, index.name), optimise=False)
+            for file in (*Path(staged).glob("*.weights"), Path(staged, index.name)):
+                file.replace(bench.folder / file.name)
 
 
 def _read(tensor: onnx.TensorProto, folder: Path) -> np.ndarray:

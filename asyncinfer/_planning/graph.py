@@ -25,6 +25,9 @@ class Graph:
             if model.ir_version >= 4 or value.name not in self.constants
         }
         self.outputs = list(dict.fromkeys(value.name for value in graph.output))
+        self._shaped = {
+            v.name: v.type for v in (*graph.value_info, *graph.output) if v.HasField("type")
+        }
         self.copied = {node.input[0] for node in graph.node if node.op_type in _COPIES}
         """Values that even the whole model moves between host and device."""
         self.nodes = _without_copies(list(graph.node), self.outputs)
@@ -42,6 +45,8 @@ class Graph:
         """A model of `nodes` alone. Its outputs are untyped: ORT works their types out."""
         made = {name for node in nodes for name in node.output}
         wanted = [*(name for node in nodes for name in reads(node)), *outputs]
+        # A Loop that runs no times takes the shape of its empty outputs from what is declared.
+        captured = {name for node in nodes if any(subgraphs(node)) for name in reads(node)}
         model = onnx.ModelProto(
             ir_version=max(4, self._model.ir_version),
             opset_import=self._model.opset_import,
@@ -60,7 +65,8 @@ class Graph:
             if name in self.inputs:
                 graph.input.append(self.inputs[name])
             elif constant is None:
-                graph.input.add(name=name, type=types[name])
+                known = self._shaped.get(name) if name in captured else None
+                graph.input.add(name=name, type=known or types[name])
         return bytes(model.SerializeToString())
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from .._devices import Stage
 from .._devices.device import explain
 from .._devices.program import made_up_feeds, run_slice
+from .._devices.stage import OrtValue, to_host
 from .._vocabulary.plan import Piece, Plan, Slice, narrow_threads
 from .cache import Entry, StoredPlan
 from .compare import same
@@ -169,8 +170,12 @@ class Planner:
     ) -> float | None:
         """Some kernels add in another order on fewer threads. Their slices always run wide."""
         narrow = self._bench.stage(graph, narrow_threads(threads))
-        expected, actual = ({name: values.get(name) for name in wide.inputs} for _ in range(2))
-        wide.run(expected)
+        expected = {name: _scrambled(values.get(name)) for name in wide.inputs}
+        actual = dict(expected)
+        try:
+            wide.run(expected)
+        except Exception:
+            return None  # It needs its real inputs, so nothing can be shown.
         cost_ms = min(self._bench.time(narrow, actual) for _ in range(2))
         agree = all(same(expected[name], actual[name], exact=True) for name in wide.outputs)
         return cost_ms if agree else None
@@ -180,3 +185,16 @@ class Planner:
 
     def _progress(self, step: str, start: float, stop: float) -> Callable[[float], None]:
         return lambda share: self._report(step, start + (stop - start) * share)
+
+
+def _scrambled(value: Any) -> Any:
+    """Random floats in place of real ones, which may be a black frame that adds up in any order."""
+    if type(value) is OrtValue and value.data_type() in (
+        "tensor(float)",
+        "tensor(float16)",
+        "tensor(double)",
+    ):
+        value = to_host(value)
+    if type(value) is np.ndarray and value.dtype.kind == "f" and value.size > 16:
+        return np.asarray(np.random.default_rng(0).random(value.shape, np.float32), value.dtype)
+    return value

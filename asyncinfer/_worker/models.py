@@ -25,12 +25,12 @@ class Program:
         self._stages: dict[tuple[int, int, bool], Stage] = {}
         self._costs: OrderedDict[Shapes, Costs] = OrderedDict()
 
-    def stage(self, index: int, form: Form, polite: bool) -> Stage:
+    def stage(self, index: int, form: Form, polite: bool, costs: Costs) -> Stage:
         if not self._graphs:
             return self._model.whole(polite)
         part = self.plan.slices[index]
-        narrow = part.narrow_cost_ms is not None and (
-            form is Form.NARROW or part.narrow_cost_ms <= part.cost_ms * _NARROW_IS_FASTER
+        narrow = costs.narrow_ms[index] is not None and (
+            form is Form.NARROW or (part.narrow_cost_ms or 0) <= part.cost_ms * _NARROW_IS_FASTER
         )
         threads = narrow_threads(self.plan.threads) if narrow else self.plan.threads
         key = index, threads, polite and threads > 1
@@ -44,7 +44,8 @@ class Program:
             scale, slices = element_count(shapes) / self.size, self.plan.slices
             costs = self._costs[shapes] = Costs(
                 [part.cost_ms * scale for part in slices],
-                [part.narrow_cost_ms and part.narrow_cost_ms * scale for part in slices],
+                # That fewer threads give the same bits is known for the planned shapes only.
+                [part.narrow_cost_ms for part in slices] if shapes == self.plan.shapes else [],
             )
             if len(self._costs) > _MAX_SHAPES:
                 self._costs.popitem(last=False)

@@ -89,7 +89,7 @@ class Run(Task):
             self.slices += 1
         else:
             span = range(self.next, self.next + grant.slices)
-            stages = [program.stage(index, grant.form, grant.polite) for index in span]
+            stages = [program.stage(index, grant.form, grant.polite, self.costs) for index in span]
             device.begin()
             # What a GPU has yet to read stays alive until it has finished.
             _in_flight = [

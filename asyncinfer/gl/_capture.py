@@ -41,7 +41,7 @@ class Capture(Reader):
         stream: Stream,
         *,
         fit: Fit,
-        scale: float,
+        scale: ArrayLike,
         mean: ArrayLike = 0.0,
         std: ArrayLike = 1.0,
         pad: ArrayLike = 0.0,
@@ -74,7 +74,7 @@ class Capture(Reader):
         stream._feeders.append(self._advance_if_current)
         try:
             self._read_model()
-        except UsageError:
+        except Exception:
             self.close()
             raise
 
@@ -145,7 +145,7 @@ class Capture(Reader):
             scale, mean, std, pad, channels = self._colours
             order = [2, 1, 0, 3] if channels == "bgr" else [0, 1, 2, 3]
             weights = np.array([_LUMA] * 4) if image.channels == 1 else np.eye(4)[order]
-            self._gain = scale / _per_channel("std", std, image)
+            self._gain = _per_channel("scale", scale, image) / _per_channel("std", std, image)
             self._bias = -_per_channel("mean", mean, image) / _per_channel("std", std, image)
             self._pad = _per_channel("pad", pad, image)
             # The pack shader's colour uniforms: as bytes it leaves normalising to the CPU.
@@ -206,11 +206,13 @@ class Capture(Reader):
             state.tight_rows(packing=True)
             api.ReadPixels(0, 0, *texels, *WORDS[1:], None)
 
+        resets = self._stream._resets
+
         def push(make_tensor: Callable[[], Placed]) -> Job:
             arrived_ms = now_ms()
             placement.gpu_wait_ms = self._latency_ms = arrived_ms - began_ms
             job = self._stream._push(
-                {image.name: make_tensor(), **others}, tag, placement, began_ms
+                {image.name: make_tensor(), **others}, tag, placement, began_ms, resets
             )
             self._dispatcher.note("fences", "capture", began_ms, arrived_ms)
             self._dispatcher.note("capture copies", "to tensor", arrived_ms, now_ms())

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._host.loops import current_loop
-from .._vocabulary.errors import Error, GLError, UsageError
+from .._vocabulary.errors import Error, GLError, JobCancelled, UsageError
 from . import _enums as E
 from ._ring import INLINE_BYTES, Ring, Slot
 from ._source import Source, gl_name, rectangle
@@ -97,9 +97,10 @@ class Reader(Ring):
                 with suppress(Error):
                     self._take(transfer)
             elif transfer.owner == "poll" and len(results) < count:
-                if (result := self._take(transfer)) is None:
-                    break
-                results.append(result)
+                with suppress(JobCancelled):  # A capture from before its stream was reset.
+                    if (result := self._take(transfer)) is None:
+                        break
+                    results.append(result)
         return results
 
     async def _await(self, begin: Callable[[], Transfer | None]) -> Any:

@@ -153,7 +153,10 @@ class Ring(Owner):
         if not inline:
             return self._copier.submit(work)
         done: Future[Any] = Future()
-        done.set_result(work())
+        try:
+            done.set_result(work())
+        except Exception as error:
+            done.set_exception(error)
         return done
 
     def _release(self) -> None:

@@ -32,16 +32,25 @@ RGBA8 = Format(E.RGBA8, E.RGBA, E.UNSIGNED_BYTE)
 SRGB = Format(E.SRGB8_ALPHA8, E.RGBA, E.UNSIGNED_BYTE)
 WORDS = Format(E.RGBA32UI, E.RGBA_INTEGER, E.UNSIGNED_INT)
 
-# Resolving samples needs a target of the very same format. By bits of red and whether it has alpha:
+# Resolving samples needs a target of the very same format. By bits of red, green and alpha:
 _FIXED = {
-    (8, False): Format(E.RGB8, E.RGB, E.UNSIGNED_BYTE),
-    (10, True): Format(E.RGB10_A2, E.RGBA, E.UNSIGNED_INT_2_10_10_10_REV),
+    (8, 8, 8): RGBA8,
+    (8, 8, 0): Format(E.RGB8, E.RGB, E.UNSIGNED_BYTE),
+    (8, 0, 0): Format(E.R8, E.RED, E.UNSIGNED_BYTE),
+    (5, 6, 0): Format(E.RGB565, E.RGB, E.UNSIGNED_BYTE),
+    (10, 10, 2): Format(E.RGB10_A2, E.RGBA, E.UNSIGNED_INT_2_10_10_10_REV),
+    (16, 16, 16): Format(E.RGBA16, E.RGBA, E.UNSIGNED_SHORT),
 }
 _FLOATING = {
-    11: Format(E.R11F_G11F_B10F, E.RGB, E.FLOAT),
-    16: Format(E.RGBA16F, E.RGBA, E.FLOAT),
-    32: Format(E.RGBA32F, E.RGBA, E.FLOAT),
+    (11, 11, 0): Format(E.R11F_G11F_B10F, E.RGB, E.FLOAT),
+    (16, 16, 16): Format(E.RGBA16F, E.RGBA, E.FLOAT),
+    (32, 32, 32): Format(E.RGBA32F, E.RGBA, E.FLOAT),
 }
+_CHANNEL_BITS = (
+    E.FRAMEBUFFER_ATTACHMENT_RED_SIZE,
+    E.FRAMEBUFFER_ATTACHMENT_GREEN_SIZE,
+    E.FRAMEBUFFER_ATTACHMENT_ALPHA_SIZE,
+)
 # By bits of depth and whether it has stencil:
 _DEPTH = {
     (16, False): Format(E.DEPTH_COMPONENT16, E.DEPTH_COMPONENT, E.UNSIGNED_INT),
@@ -209,18 +218,20 @@ class Source:
                 f"framebuffer {framebuffer} has no colour buffer selected by glReadBuffer"
             )
         kind = self._ask(point, E.FRAMEBUFFER_ATTACHMENT_COMPONENT_TYPE)
-        bits = self._ask(point, E.FRAMEBUFFER_ATTACHMENT_RED_SIZE)
         if kind in (E.INT, E.UNSIGNED_INT):
             raise GLError(
                 "the source holds integers; only normalised and float colours can be read"
             )
-        if kind == E.FLOAT:
-            return _FLOATING.get(bits, _FLOATING[32])
         if self._ask(point, E.FRAMEBUFFER_ATTACHMENT_COLOR_ENCODING) == E.SRGB:
             return SRGB
-        return _FIXED.get(
-            (bits, bool(self._ask(point, E.FRAMEBUFFER_ATTACHMENT_ALPHA_SIZE))), RGBA8
-        )
+        red, green, alpha = (self._ask(point, name) for name in _CHANNEL_BITS)
+        exact = (_FLOATING if kind == E.FLOAT else _FIXED).get((red, green, alpha))
+        if green and not alpha and not self._ask(point, E.FRAMEBUFFER_ATTACHMENT_BLUE_SIZE):
+            exact = None
+        if not exact and self.is_multisampled and self._api.is_gles:
+            raise GLError("OpenGL ES cannot resolve this format's samples; resolve it first")
+        wider = _FIXED[16, 16, 16] if red > 8 else RGBA8
+        return exact or (_FLOATING[32, 32, 32] if kind == E.FLOAT else wider)
 
     def _depth_format(self, framebuffer: int) -> Format:
         point = E.DEPTH_ATTACHMENT if framebuffer else E.DEPTH

@@ -184,3 +184,17 @@ def test_what_the_model_leaves_open_is_asked_for(grab, driver, kind, options, wo
     with pytest.raises(asyncinfer.UsageError, match=words):
         grab(kind, {"size": (8, 8)}, **options)
     assert not +driver.alive
+
+
+def test_a_bad_frame_fails_alone_and_a_reset_forgets_frames_on_their_way(load):
+    model = load(echo("float[1, 3, 8, 8]"))
+    model.wait_ready()
+    blank(8, 8)
+    with Capture(stream := model.stream(), fit="crop", scale=1) as capture:
+        assert capture.request(size=(8, 8), inputs={"nonsense": 1})
+        with pytest.raises(asyncinfer.InputError, match="nonsense"):
+            until(stream.poll)
+        assert capture.request(size=(8, 8), tag="before")
+        stream.reset()
+        until(lambda: capture.request(size=(8, 8), tag="after"))
+        assert until(stream.poll).tag == "after"
