@@ -1,3 +1,5 @@
+import collections
+
 import numpy as np
 import pytest
 
@@ -109,6 +111,15 @@ def test_the_caller_may_overwrite_its_array_at_once(load, rows, early):
     assert_identical(job.wait(), plain(chain(), floats(rows, 8)))
     assert_identical(job.inputs["x"], floats(rows, 8))
     assert not job.inputs["x"].flags.writeable
+
+
+def test_odd_strings_and_maps_harm_only_their_own_job(answer):
+    with pytest.raises(asyncinfer.InputError, match="not UTF-8"):
+        answer(build("g (string[1] x) => (string[1] y) { y = Identity(x) }"), np.array([b"\xff"]))
+    source = build("""g (map(string, float) x) => (y) {
+        y = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(x) }""")
+    counts = collections.defaultdict(lambda: 0.0, b=np.float32(2))
+    assert answer(source, counts).tolist() == [[0, 2]]
 
 
 def test_a_tensor_past_the_limit_is_refused_without_being_copied(load):

@@ -1,4 +1,5 @@
 import json
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -156,10 +157,11 @@ def test_a_callback_that_fails_or_waits_harms_nothing(shared_runtime, load, monk
     model = load(chain())
     with stopped(shared_runtime):
         job = model.submit(floats(1, 8))
-        job.add_done_callback(lambda _: 1 / 0)
+        job.add_done_callback(lambda _: sys.exit())
+        job.add_done_callback(lambda _: load(chain(3)).wait_ready())
         job.add_done_callback(lambda _: model.submit(floats(1, 8)).wait())
-    until(lambda: len(errors) == 2)
-    assert errors == [ZeroDivisionError, asyncinfer.UsageError]
+    until(lambda: len(errors) == 3)
+    assert errors == [SystemExit, asyncinfer.UsageError, asyncinfer.UsageError]
     threads = []
     job.add_done_callback(lambda _: threads.append(threading.current_thread()))
     assert threads == [threading.current_thread()]

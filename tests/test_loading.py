@@ -149,6 +149,18 @@ def test_a_cache_that_is_deleted_while_in_use_is_rebuilt(tmp_path):
         assert_identical(runtime.submit(X).wait(), plain(WIDE, X))
 
 
+def test_jobs_under_way_survive_the_loss_of_the_cache(tmp_path):
+    source, small, large = chain(8, 256), floats(8, 256), floats(4096, 256)
+    with asyncinfer.Runtime(
+        source, cache_dir=tmp_path / "cache", example=small, slice_ms=0
+    ) as runtime:
+        runtime.submit(small).wait()
+        shutil.rmtree(tmp_path / "cache")
+        jobs, expected = [runtime.submit(large) for _ in range(25)], plain(source, large)
+        for job in jobs:
+            assert_identical(job.wait(), expected)
+
+
 def test_the_cache_keeps_to_its_limit(tmp_path):
     with asyncinfer.Runtime(cache_dir=tmp_path, max_cache_bytes=500_000) as runtime:
         for width in (64, 65, 66, 67, 68, 256):  # The last is too large on its own.

@@ -185,6 +185,13 @@ def test_frames_that_stop_give_full_speed_and_frames_that_resume_are_protected()
     assert job.frames_used == [0, 0, 1, 1, 2, 2]
 
 
+def test_a_loop_that_stops_after_every_frame_is_no_loop():
+    loop = SimulatedLoop(1000 / 251, work_ms=0.5)
+    loop.saturate()
+    loop.run(3)
+    assert loop.run(5)[1] > 0.95
+
+
 def test_frames_long_gone_allow_a_whole_run():
     loop = SimulatedLoop()
     loop.pause(6000)

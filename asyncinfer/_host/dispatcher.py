@@ -21,7 +21,6 @@ from .._vocabulary.errors import (
     Error,
     JobCancelled,
     JobDropped,
-    LimitError,
     UsageError,
 )
 from .._vocabulary.records import Span, Status
@@ -29,6 +28,7 @@ from .inputs import Feeds
 from .job import Job, State
 from .loops import Loop, Signal, current_task
 from .model import Model
+from .room import Room
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -56,7 +56,8 @@ class Dispatcher:
         self.sent: dict[int, Job] = {}
         """Jobs that the worker has yet to answer, whose inputs it may be reading."""
         self.counts: Counter[str] = Counter()
-        self.submitted = self.pending = self.pending_bytes = 0
+        self.submitted = 0
+        self.room = Room(self, max_pending, max_pending_bytes)
         self.error: Error | None = None
         """Why the runtime takes no more work."""
         self.device: str | None = None
@@ -68,8 +69,6 @@ class Dispatcher:
         self.keeper_thread = 0
         self.keeper_listens = True
         self.is_flushed = True
-        self._max_pending, self._max_pending_bytes = max_pending, max_pending_bytes
-        self._turns: deque[list[Signal]] = deque()
         self._signals: deque[Signal] = deque()
         self.reading = threading.Lock()
         self._questions: dict[int, Future[bool]] = {}
@@ -172,46 +171,6 @@ class Dispatcher:
             release_with(value, self._released.append, packed[2])
         return value
 
-    # Room.
-
-    def must_queue(self, size: int) -> bool:
-        return bool(self._turns) or not self._has_room(size)
-
-    def check_room(self, size: int) -> None:
-        if not self._has_room(size) and not self.error:
-            raise LimitError(
-                f"{self.pending} jobs and {self.pending_bytes:,} bytes are pending, and this one "
-                f"has {size:,}; the limits are max_pending={self._max_pending} and "
-                f"max_pending_bytes={self._max_pending_bytes:,}. Wait for some, or use a stream"
-            )
-
-    async def wait_for_room(self, loop: Loop, size: int) -> None:
-        if size > self._max_pending_bytes:
-            self.check_room(size)
-        turn = [Signal()]
-        try:
-            with self.lock:
-                self._turns.append(turn)
-            while True:
-                with self.lock:
-                    if self.error or (self._turns[0] is turn and self._has_room(size)):
-                        return
-                    turn[0] = Signal()
-                await loop.until(turn[0])
-        finally:
-            with self.lock:
-                self._turns.remove(turn)
-                self._offer_room()
-            self.conclude()
-
-    def _has_room(self, size: int) -> bool:
-        fits = self.pending_bytes + size <= self._max_pending_bytes
-        return fits and self.pending < self._max_pending
-
-    def _offer_room(self) -> None:
-        if self._turns:
-            self.signal(self._turns[0][0])
-
     # Jobs.
 
     def submit(self, job: Job, loop: Loop | None) -> None:
@@ -221,10 +180,10 @@ class Dispatcher:
             if self.error or model._error:
                 model._check()
             if loop is None and job._stream is None:
-                self.check_room(job._size)
+                self.room.check(job._size)
             self.submitted += 1
-            self.pending += 1
-            self.pending_bytes += job._size
+            self.room.jobs += 1
+            self.room.bytes += job._size
             job._is_counted = True
             if job._feeds is None:
                 model._held[job] = None
@@ -273,28 +232,25 @@ class Dispatcher:
         job._value, job._raw = outcome, None
         job._state = state
         self.counts[state] += 1
-        self.pending -= 1
+        self.room.jobs -= 1
         self._signals.append(job)
         if job._number in self.sent:
             self.post(messages.Cancel(job._number))
         else:
-            self.pending_bytes -= job._size
+            self.room.bytes -= job._size
             if not job._number:
                 job._model._held.pop(job, None)
         if job._stream is not None:
             job._stream._on_end(job)
-        if self._turns:
-            self._offer_room()
+        self.room.offer()
         return True
 
     def before_waiting(self, job: Job, *, blocking: bool) -> None:
         if self.error and job._state == "pending":
             job._model._check()
         thread = threading.get_ident()
-        if blocking and thread == self.keeper_thread:
-            raise UsageError(
-                "a done-callback cannot wait for a job; add a callback to that one too"
-            )
+        if blocking:
+            self.refuse_on_keeper()
         if (
             self.drawer
             and self.drawer[0] == thread
@@ -304,6 +260,10 @@ class Dispatcher:
                 job._hurried_frame = self.frame
                 if job._number:
                     self.tell(messages.Hurry(job._number))
+
+    def refuse_on_keeper(self) -> None:
+        if threading.get_ident() == self.keeper_thread:
+            raise UsageError("a done-callback cannot wait, since its thread is what ends waits")
 
     def signal(self, signal: Signal) -> None:
         self._signals.append(signal)
@@ -369,8 +329,8 @@ class Dispatcher:
                 job._times, job._ended_ms = message.timing, ended_ms
                 self.settle(job, outcome)
             else:
-                self.pending_bytes -= job._size
-                self._offer_room()
+                self.room.bytes -= job._size
+                self.room.offer()
             if (stream := job._stream) and stream._held and stream._held._feeds is not None:
                 self._send(stream._held)
 
@@ -404,8 +364,8 @@ class Dispatcher:
         sent, self.sent, self._unheard = self.sent, {}, 0
         for job in sent.values():
             if not self.settle(job, error):
-                self.pending_bytes -= job._size
-        self._offer_room()
+                self.room.bytes -= job._size
+        self.room.offer()
 
     def shut(self, error: Error) -> None:
         with self.lock:

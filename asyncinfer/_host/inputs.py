@@ -120,7 +120,7 @@ class Reader:
                 raise InputError(f"input {spec} takes a list of arrays, not {type(value).__name__}")
             return [np.array(_typed(spec, item), order="C") for item in value]
         if not kind.startswith("tensor"):
-            return copy.deepcopy(value)
+            return _plain(spec, value)
         if type(value) is Placed:
             dtype = np.dtype(value.packed[0])
             if dtype.name == spec.dtype and dtype.isnative:
@@ -144,6 +144,19 @@ class Reader:
         return ", ".join(str(self._specs[name]) for name in shown) or "no inputs"
 
 
+def _plain(spec: TensorSpec, value: Any) -> Any:
+    """A map, or a sequence of them, as built-in values, which are sure to reach the worker."""
+    if isinstance(value, Mapping):
+        return {_plain(spec, key): _plain(spec, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(spec, item) for item in value]
+    if isinstance(value, np.generic | np.ndarray) and value.size == 1:
+        value = value.item()
+    if type(value) not in (int, float, str):
+        raise InputError(f"input {spec} cannot hold a {type(value).__name__}")
+    return value
+
+
 def _typed(spec: TensorSpec, value: Any) -> NDArray[Any]:
     """Cast to the model's type, unless that would change what the numbers mean."""
     try:
@@ -162,7 +175,10 @@ def _typed(spec: TensorSpec, value: Any) -> NDArray[Any]:
         )
 
     if wanted.kind == "U":
-        texts = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
+        try:
+            texts = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
+        except UnicodeDecodeError:
+            raise refusal("its bytes are not UTF-8") from None
         if not all(isinstance(text, str) for text in texts):
             raise refusal("give it strings")
         return np.array([str(text) for text in texts], object).reshape(array.shape)

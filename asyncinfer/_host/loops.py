@@ -39,7 +39,12 @@ class Signal:
                 return
             try:
                 callback(self)
-            except Exception as error:
+            except BaseException as error:
+                if (
+                    isinstance(error, KeyboardInterrupt)
+                    and threading.current_thread() is threading.main_thread()
+                ):
+                    raise
                 sys.excepthook(type(error), error, error.__traceback__)
 
 

@@ -73,6 +73,8 @@ class Model:
     def wait_ready(self, timeout: float | None = None) -> bool:
         """Like `ready`, but it blocks. Gives False after `timeout` seconds."""
         self._check()
+        if not self._settled._happened:
+            self._dispatcher.refuse_on_keeper()
         settled = block_until(self._settled, timeout)
         self._check()
         return settled
@@ -86,8 +88,8 @@ class Model:
         copies the inputs only then. Cancelling it cancels the job.
         """
         dispatcher, loop, size = self._dispatcher, current_loop(), size_of(inputs)
-        if dispatcher.must_queue(size):
-            await dispatcher.wait_for_room(loop, size)
+        if dispatcher.room.must_queue(size):
+            await dispatcher.room.wait(loop, size)
         job = self._make_job(inputs, size, priority, None, deadline_ms, self._reader)
         try:
             dispatcher.submit(job, loop)
@@ -115,7 +117,7 @@ class Model:
         pending.
         """
         size = size_of(inputs)
-        self._dispatcher.check_room(size)
+        self._dispatcher.room.check(size)
         job = self._make_job(inputs, size, priority, tag, deadline_ms, self._reader)
         self._dispatcher.submit(job, None)
         return job
@@ -202,8 +204,10 @@ class Model:
                 raw = job._raw
             try:
                 feeds = reader.read(raw) if job._stream is None else job._stream._read_late(raw)
-            except Error as error:
-                dispatcher.withdraw(job, error)
+            except Exception as error:  # This thread must outlive whatever an input does.
+                dispatcher.withdraw(
+                    job, error if isinstance(error, Error) else InputError(repr(error))
+                )
             else:
                 dispatcher.release(job, feeds)
 

@@ -212,12 +212,12 @@ class Runtime:
         with dispatcher.lock:
             return Statistics(
                 submitted=dispatcher.submitted,
-                pending=dispatcher.pending,
+                pending=dispatcher.room.jobs,
                 done=counts["done"],
                 dropped=counts["dropped"],
                 cancelled=counts["cancelled"],
                 failed=counts["failed"],
-                pending_bytes=dispatcher.pending_bytes,
+                pending_bytes=dispatcher.room.bytes,
                 frames=(self._marks + 1) // 2,
                 late_frames=int(cells[board.LATE_FRAMES]),
                 period_ms=dispatcher.period_ms or None,

@@ -146,7 +146,7 @@ class Stream:
                     "set; call reset() to start again"
                 )
         if not self._held:
-            dispatcher.check_room(size)
+            dispatcher.room.check(size)
         reader = self._open() if model._reader else None
         job = model._make_job(inputs, size, self._priority, tag, self._deadline_ms, reader)
         job._stream = self

@@ -27,11 +27,13 @@ class FrameClock:
         self._intervals: deque[float] = deque(maxlen=_WINDOW)
         self._quiet: list[float] = []
         self._jitter_ms = 0.0
+        self._stops = 0
         self._tails: deque[float] = deque(maxlen=7)
         self._end_cpu_ms = self.tail_cpu_ms = 0.0
 
     def is_running(self, now_ms: float) -> bool:
-        return now_ms - self.marked_ms < STOPPED_MS
+        # A loop that stops after every frame has none worth protecting.
+        return now_ms - self.marked_ms < STOPPED_MS and self._stops < 3
 
     @property
     def next_begin_ms(self) -> float:
@@ -45,7 +47,8 @@ class FrameClock:
 
     def begin(self, at_ms: float, cpu_ms: float, *, disturbed: bool) -> bool | None:
         """Say whether the frame that this closes was late; None if that cannot be told."""
-        interval_ms, resumed = at_ms - self.begin_ms, not self.is_running(at_ms)
+        interval_ms, resumed = at_ms - self.begin_ms, at_ms - self.marked_ms >= STOPPED_MS
+        self._stops = self._stops + 1 if resumed else 0
         self.begin_ms = self.marked_ms = at_ms
         self.is_open = True
         self.count += 1

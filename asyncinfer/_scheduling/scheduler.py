@@ -105,10 +105,13 @@ class Scheduler:
     def hurry(self, task: Task) -> None:
         task.hurried, self._hurried = True, task
 
-    def remove(self, task: Task) -> None:
+    def remove(self, task: Task) -> bool:
+        """Say whether the host was still waiting for the task."""
         self.queue.discard(task)
-        if task is self._hurried:
+        was_awaited = task is self._hurried
+        if was_awaited:
             self._hurried = None
+        return was_awaited
 
     def decide(self, now_ms: float) -> Grant | Wait:
         frames, frame = self.frames, self._frame

@@ -178,7 +178,7 @@ class Jobs:
     def end(
         self, run: Run, outcome: list[dict[str, Packed]] | Exception, copy_ms: float = 0
     ) -> None:
-        self._scheduler.remove(run)
+        was_awaited = self._scheduler.remove(run)
         self._parked.pop(run, None)
         self._close_batch(run)
         values, stream = run.values, self._streams.get(run.jobs[0].stream)
@@ -213,7 +213,7 @@ class Jobs:
         if run.on_end and not run.model.is_unloaded:
             run.on_end()
         if stream and stream.run is run:
-            self._advance_stream(stream, run.hurried)
+            self._advance_stream(stream, was_awaited)
 
     def _push(self, job: Submit) -> None:
         stream = self._streams.setdefault(job.stream, _Stream())
@@ -302,6 +302,7 @@ class Jobs:
         shapes = run.shapes
         program, wants_better = model.choose(shapes)
         run.assign(program, shapes)
+        run.is_unplannable |= model.is_unplannable
         run.may_run_whole = self._may_run_whole(model)
         if wants_better and not model.is_planning and not run.is_unplannable:
             self.loaders[run.flow].plan_for(run.feeds(self._channel.peer_memory, None))

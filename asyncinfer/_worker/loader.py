@@ -86,7 +86,10 @@ class Loader:
                 self.open()
             elif model.programs and model.entry:
                 # A finer plan was out of reach, and the model goes on with the ones that it has.
-                self._has_retimed = True
+                self._has_retimed = model.is_unplannable = True
+                model.is_planning = False
+                self._finish(model.programs[-1])
+                self._owner.changed(model)
             else:
                 problem = ModelError(f"cannot load {model.load.label}: {explain(error)}")
                 self._owner.refuse(model, error if isinstance(error, Error) else problem)

@@ -297,8 +297,13 @@ class Worker:
 
     def _unload(self, number: int, error: Error) -> None:
         loader = self._jobs.loaders.get(number)
-        if loader and self._jobs.unload(loader.model, error):
+        if loader is None:
+            return
+        if self._jobs.unload(loader.model, error):
             self._device.abort()
+        if os.path.dirname(path := loader.model.load.path) == self._config.scratch_dir:
+            with suppress(OSError):
+                os.remove(path)  # It was given as bytes.
 
     def _pace_planner(self) -> tuple[bool, float]:
         with self._lock:

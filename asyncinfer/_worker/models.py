@@ -59,7 +59,7 @@ class Model:
         self.entry: Entry | None = None
         self.programs: list[Program] = []
         self.outputs: list[str] = []
-        self.is_planning = False
+        self.is_planning = self.is_unplannable = False
         self.is_unloaded = False
         self._device = device
         self._threads = threads
@@ -67,7 +67,8 @@ class Model:
 
     def open(self, entry: Entry | None) -> None:
         self.entry, self.programs, self._whole = entry, [], {}
-        self.outputs = [spec.name for spec in entry.signature.outputs] if entry else []
+        if entry:  # Runs that are under way still need the names while the entry is rebuilt.
+            self.outputs = [spec.name for spec in entry.signature.outputs]
 
     def adopt(self, stored: StoredPlan) -> Program:
         """Add a plan, in place of an earlier one for the same purpose."""
