@@ -47,7 +47,7 @@ def awaiting(name, feeds, label):
         }
         cells = []
         for theirs, ours in pairs.values():
-            ms, ratios = take_turns(11, theirs=theirs, ours=ours)
+            ms, ratios = take_turns(7, theirs=theirs, ours=ours)
             cells.append(f"{ms['ours']:.3g} ms, {ratios['ours']:.2f}x")
         row(label, *cells)
 
@@ -66,7 +66,7 @@ def host_calls(rows):
     with tempfile.TemporaryDirectory() as cache:
         runtime = call("Runtime", asyncinfer.Runtime, source, cache_dir=cache)
         stream = call("stream", runtime.stream)
-        while results < 5 or len(times["frame"]) < 600:
+        while results < 5 or len(times["frame"]) < 400:
             due = time.perf_counter() + 1 / 60
             call("begin_frame", runtime.begin_frame)
             sum(range(300_000))

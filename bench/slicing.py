@@ -19,6 +19,10 @@ def measure(name):
             assert np.array_equal(jobs[-1].wait(), expected), "not bit-identical"
         return jobs.pop().timing.compute_ms
 
+    def warm(call):
+        """Both are timed on their second run in a row, when their threads are awake and apart."""
+        return lambda: (call(), call())[1]
+
     session, feeds, jobs = plain(name), inputs(name), []
     expected = session.run(None, feeds)[0]
     with asyncinfer.Runtime(model(name), device="cpu", example=feeds, timeline=True) as runtime:
@@ -27,13 +31,15 @@ def measure(name):
         while psutil.Process(runtime.statistics().worker_pid).children():
             time.sleep(0.2)  # The planner is still about.
         skipped = len(runtime.timeline().spans)
-        rounds = int(np.clip(2500 / runtime.plan.whole_ms, 7, 40))
+        rounds = int(np.clip(1200 / runtime.plan.whole_ms, 5, 30))
         ms, ratios = take_turns(
-            rounds, whole=lambda: timed_ms(lambda: session.run(None, feeds)), sliced=sliced
+            rounds,
+            whole=warm(lambda: timed_ms(lambda: session.run(None, feeds))),
+            sliced=warm(sliced),
         )
         spans = [s for s in runtime.timeline().spans[skipped:] if s.name.startswith("slice")]
         plan = runtime.plan
-    each = np.median(np.reshape([s.end_ms - s.start_ms for s in spans], (rounds, -1)), axis=0)
+    each = np.median(np.reshape([s.end_ms - s.start_ms for s in spans], (2 * rounds, -1)), axis=0)
     row(
         name,
         ms["whole"],

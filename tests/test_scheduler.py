@@ -67,6 +67,16 @@ def test_it_leaves_overlap_at_the_first_late_frame_and_returns_when_frames_light
     assert loop.run(400)[1] > 0.95
 
 
+def test_wide_overlap_is_not_tried_beside_a_busy_host():
+    loop = SimulatedLoop(60, work_ms=7, tail_ms=4, slowdown=(1, 1))
+    job = loop.submit([1] * 3000)
+    loop.run(200)
+    in_frames = [
+        g.form for g, at in zip(job.grants, job.starts_ms, strict=True) if at % (1000 / 60) < 10
+    ]
+    assert set(in_frames) == {Form.NARROW}
+
+
 def test_frames_that_are_late_for_their_own_reasons_cost_little_inference():
     loop = SimulatedLoop(60, work_ms=5, slowdown=(1, 1), hitches=0.02)
     loop.saturate()

@@ -46,7 +46,9 @@ def cut(
 ) -> tuple[list[Slice], list[bytes]]:
     """Give each slice, with its cost as surveyed, and its model."""
     nodes = graph.nodes
-    legal = [True, *(slice_ms == 0 or node.op_type not in ALIASES for node in nodes)]
+    outputs = set(graph.outputs)
+    copies = [node.op_type in ALIASES and node.output[0] not in outputs for node in nodes]
+    legal = [True, *(slice_ms == 0 or not would_copy for would_copy in copies)]
     if on_gpu:
         # ORT keeps arithmetic on shapes on the CPU only if it sees where that starts and ends.
         from_data = trace(graph).from_data

@@ -114,7 +114,9 @@ def needed_for(nodes: list[NodeProto], outputs: Iterable[str]) -> list[NodeProto
     """
     producers = {name: index for index, node in enumerate(nodes) for name in node.output}
 
-    def depth_first(roots: Iterable[str], follow: Callable[[int], bool]) -> list[int]:
+    def depth_first(
+        roots: Iterable[str], follow: Callable[[int], bool], seen: set[int]
+    ) -> list[int]:
         order, stack = [], [(producers.get(name), False) for name in reversed(list(roots))]
         while stack:
             index, expanded = stack.pop()
@@ -130,12 +132,18 @@ def needed_for(nodes: list[NodeProto], outputs: Iterable[str]) -> list[NodeProto
     def is_alias(index: int) -> bool:
         return nodes[index].op_type in ALIASES
 
-    outputs = list(outputs)
-    seen: set[int] = set()
-    working = [index for index in depth_first(outputs, lambda _: True) if not is_alias(index)]
-    seen = set()
-    order = [step for i in working for step in (*depth_first(reads(nodes[i]), is_alias), i)]
-    return [nodes[index] for index in order + depth_first(outputs, is_alias)]
+    def is_any(index: int) -> bool:
+        return True
+
+    found: set[int] = set()
+    placed: set[int] = set()
+    order = []
+    for output in outputs:
+        for index in depth_first([output], is_any, found):
+            if not is_alias(index):
+                order += *depth_first(reads(nodes[index]), is_alias, placed), index
+        order += depth_first([output], is_alias, placed)
+    return [nodes[index] for index in order]
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:

@@ -29,7 +29,12 @@ class FrameClock:
         self._jitter_ms = 0.0
         self._stops = 0
         self._tails: deque[float] = deque(maxlen=7)
-        self._end_cpu_ms = self.tail_cpu_ms = 0.0
+        self._works: deque[float] = deque(maxlen=7)
+        self._begin_cpu_ms = self._end_cpu_ms = 0.0
+        self.work_ms = 0.0
+        """How long the host usually computes between a frame's marks, waits aside."""
+        self.tail_cpu_ms = 0.0
+        """The processor time that its threads usually take after the end mark."""
 
     def is_running(self, now_ms: float) -> bool:
         # A loop that stops after every frame has none worth protecting.
@@ -42,15 +47,17 @@ class FrameClock:
 
     def end(self, at_ms: float, cpu_ms: float) -> None:
         self._end_cpu_ms = cpu_ms
+        self._works.append(min(at_ms - self.begin_ms, cpu_ms - self._begin_cpu_ms))
+        self.work_ms = median(self._works)
         self.end_ms = self.marked_ms = at_ms
         self.is_open = False
 
     def begin(self, at_ms: float, cpu_ms: float, *, disturbed: bool) -> bool | None:
         """Say whether the frame that this closes was late; None if that cannot be told."""
         interval_ms, resumed = at_ms - self.begin_ms, at_ms - self.marked_ms >= STOPPED_MS
-        self._stops = self._stops + 1 if resumed else 0
+        self._stops = self._stops + 1 if interval_ms >= 0.9 * STOPPED_MS else 0
         self.begin_ms = self.marked_ms = at_ms
-        self.is_open = True
+        self._begin_cpu_ms, self.is_open = cpu_ms, True
         self.count += 1
         if resumed or interval_ms <= 0:
             return None

@@ -15,6 +15,8 @@ _TOLERATED = 0.002
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 8, 2048
 _QUICK_FAILURE = 12
 _RUNG_FRAMES = 3
+_WIDE_LOAD = 0.6
+"""Above this, wide overlap is not even tried. Its harm is rare enough to take long to prove."""
 _SAMPLE_FRAMES, _RESAMPLE_FRAMES = 24, 900
 _TRUST_FRAMES = 30
 
@@ -64,8 +66,11 @@ class Governor:
         proven = record.samples >= _SAMPLE_FRAMES and record.streak >= _TRUST_FRAMES
         return self.level is Level.WIDE and proven
 
-    def judge(self, late: bool, used: Level | None, progress_ms: float | None) -> None:
-        """Take in one frame. `progress_ms` is None if inference ran out of work during it."""
+    def judge(self, late: bool, used: Level | None, progress_ms: float | None, load: float) -> None:
+        """Take in one frame. `progress_ms` is None if inference ran out of work during it.
+
+        `load` is the share of a period for which the host is usually busy.
+        """
         self._frame += 1
         for record in self._records.values():
             record.frames *= 1 - 1 / _MEMORY_FRAMES
@@ -85,9 +90,9 @@ class Governor:
             record.samples += 1
             record.sampled_at = self._frame
             record.progress_ms += (progress_ms - record.progress_ms) / min(record.samples, 60)
-        self.level = self._choose()
+        self.level = self._choose(load)
 
-    def _choose(self) -> Level:
+    def _choose(self, load: float) -> Level:
         allowed = Level.LATE_GAP
         budget = _TOLERATED * sum(record.frames for record in self._records.values())
         for level in self._ladder[1:]:
@@ -95,7 +100,7 @@ class Governor:
             record = self._records[level]
             if budget < 0:
                 record.retry_at = max(record.retry_at, self._frame + 1)
-            if self._frame < record.retry_at:
+            if self._frame < record.retry_at or (level is Level.WIDE and load > _WIDE_LOAD):
                 break
             allowed = level
             if self._frame < record.retry_at + _RUNG_FRAMES:

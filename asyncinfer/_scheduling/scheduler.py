@@ -98,7 +98,11 @@ class Scheduler:
         frame, self._frame = self._frame, _Frame(self._running, ran_dry=self._is_whole)
         late = self.frames.begin(at_ms, cpu_ms, disturbed=frame.used is not None)
         if late is not None and not frame.is_excused:
-            self._governor.judge(late, frame.used, None if frame.ran_dry else frame.progress_ms)
+            busy_ms = self.frames.work_ms + self.frames.tail_cpu_ms / self._cores
+            load = 0.0 if self._on_gpu else busy_ms / self.frames.period_ms
+            self._governor.judge(
+                late, frame.used, None if frame.ran_dry else frame.progress_ms, load
+            )
         self._hurried = None  # The host has stopped waiting.
         self._allowance_ms = min(self._budget_ms, self._allowance_ms + self._budget_ms)
 
@@ -161,10 +165,7 @@ class Scheduler:
                 return self._grant(task, level, Form.WHOLE, math.inf)
             return self._grant(task, level, Form.WIDE, room_ms)
         if level is Level.NARROW:
-            # Wide while most of the slice falls in the gap, since either form may straddle a mark.
-            wide = (
-                not frames.is_open and opens_ms - cost_ms / 2 <= now_ms <= closes_ms - cost_ms / 2
-            )
+            wide = in_gap and now_ms + cost_ms + _WAKE_MS <= closes_ms
             narrow = not wide and task.costs.narrow_ms[task.next] is not None
             return self._grant(task, level, Form.NARROW if narrow else Form.WIDE, 0)
         if in_gap and now_ms + cost_ms <= closes_ms:
