@@ -217,7 +217,8 @@ class FixedLayers(Strategy):
         self._frames += 1
         self._paused_ms = now_ms()
         if not self._index:
-            self._results = [to_host(self._values[name]) for name in self._outputs]
+            for name in self._outputs:
+                to_host(self._values[name])
             self.ages_ms.append(self._paused_ms - self._began_ms)
 
     def stop(self) -> float:

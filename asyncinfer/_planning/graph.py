@@ -137,7 +137,7 @@ def needed_for(nodes: list[NodeProto], outputs: Iterable[str]) -> list[NodeProto
 
     found: set[int] = set()
     placed: set[int] = set()
-    order = []
+    order: list[int] = []
     for output in outputs:
         for index in depth_first([output], is_any, found):
             if not is_alias(index):
