@@ -8,7 +8,7 @@ import pytest
 import asyncinfer
 from asyncinfer._bench.network import detector
 
-from .helpers import RECURRENT, ROOT, chain, floats, plain, sliced
+from .helpers import RECURRENT, ROOT, chain, floats, plain, python, sliced
 from .test_models import CASES
 from .test_real_models import minilm, tokens
 
@@ -70,12 +70,26 @@ def test_real_models_match_the_cpu_with_no_host_copies_between_slices(gpu, name)
 @pytest.mark.parametrize("name", ["loop 3 False", "a default overridden", "sequences"])
 def test_awkward_graphs(gpu, name):
     source, feeds = CASES[name]
-    model, copies = gpu.load(source, slice_ms=0), gpu.statistics().host_copies
-    actual, expected = model.submit(feeds).wait(), plain(source, feeds)
-    if name == "sequences":  # These live in host memory, which shows that the count counts.
+    actual, expected = gpu.load(source, slice_ms=0).submit(feeds).wait(), plain(source, feeds)
+    if name == "sequences":
         actual, expected = actual["y"], expected["y"]
-        assert gpu.statistics().host_copies > copies
     assert_close(actual, expected)
+
+
+def test_a_tensor_that_crosses_from_host_memory_is_counted(lavapipe):
+    script = """
+        from pathlib import Path
+        from asyncinfer._devices import Stage, open_device
+        from asyncinfer._devices.device import PROBE, PROBE_FEEDS
+        cpu, gpu = open_device("cpu", {}), open_device("webgpu", {})
+        values = dict(PROBE_FEEDS)
+        stages = [Stage(device, device.session(PROBE, Path(), 1)) for device in (cpu, gpu, gpu)]
+        for stage in stages:
+            stage.run(values)
+            values["x"] = values["y"]
+            print(gpu.host_copies)
+    """
+    assert python(script).split() == ["0", "1", "1"]
 
 
 def test_state_stays_on_the_device(gpu):
