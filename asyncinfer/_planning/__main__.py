@@ -31,13 +31,13 @@ class Service:
         self._cache = Cache(config, self._device.hardware, config.threads)
         self._reported = messages.Step("", 0)
 
-    def answer(self, request: messages.Optimise | messages.Cut, *, was_paused: bool) -> Any:
+    def answer(self, request: messages.Optimise | messages.Cut, *, is_disturbed: bool) -> Any:
         self._reported = messages.Step("", 0)
         try:
             if isinstance(request, messages.Optimise):
                 self._report("optimising", 0)
                 return optimise(request.load, self._device, self._cache)
-            return self._cut(request, was_paused)
+            return self._cut(request, is_disturbed)
         except UnusableInputs:
             return []
         except Error as error:
@@ -45,7 +45,7 @@ class Service:
         except Exception as error:
             return ModelError(f"cannot load {request.load.label}: {explain(error)}")
 
-    def _cut(self, request: messages.Cut, was_paused: bool) -> list[StoredPlan]:
+    def _cut(self, request: messages.Cut, is_disturbed: bool) -> list[StoredPlan]:
         entry = self._cache.open(Path(request.folder))
         bench = Bench(self._device, entry.folder, self._threads)
         planner = Planner(entry, request.load.slice_ms, bench, self._report)
@@ -55,8 +55,8 @@ class Service:
         spare_cores = system.usable_cores() - self._threads
         # The system counts in ticks of 10 ms, which say nothing of a very short plan.
         crowded = _others_busy_s() - busy > max(0.05, elapsed_s * (spare_cores + 0.3))
-        # Only `Paused` can arrive during a request.
-        if self._channel.receive() or was_paused or crowded:
+        # Only `Disturbed` can arrive during a request.
+        if self._channel.receive() or is_disturbed or crowded:
             plans = [StoredPlan(replace(plan, provisional=True), graphs) for plan, graphs in plans]
         for stored in plans:
             weights = planner.split.weights if planner.split and stored.plan.split_nodes else []
@@ -86,13 +86,13 @@ def main() -> None:
     try:
         while True:
             mail = channel.receive_waiting()
-            paused = any(isinstance(message, messages.Paused) for message in mail)
+            disturbed = any(isinstance(message, messages.Disturbed) for message in mail)
             for message in mail:
                 if isinstance(message, messages.Configure):
                     service = Service(channel, message)
-                elif not isinstance(message, messages.Paused):
+                elif not isinstance(message, messages.Disturbed):
                     channel.send_waiting(
-                        messages.Answer(service.answer(message, was_paused=paused))
+                        messages.Answer(service.answer(message, is_disturbed=disturbed))
                     )
     except EOFError:
         os._exit(0)

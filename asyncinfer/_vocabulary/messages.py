@@ -206,8 +206,8 @@ class Answer(NamedTuple):
     value: Any
 
 
-class Paused(NamedTuple):
-    """The planner has been stopped for frames, so its timings are not to be trusted."""
+class Disturbed(NamedTuple):
+    """Frames are running, so the planner's timings are not to be trusted."""
 
 
 KINDS: dict[str, Any] = {

@@ -305,12 +305,11 @@ class Worker:
             with suppress(OSError):
                 os.remove(path)  # It was given as bytes.
 
-    def _pace_planner(self) -> tuple[bool, float]:
+    def _pace_planner(self) -> tuple[bool, bool]:
         with self._lock:
             self._take_marks()
             now = now_ms()
-            wait_s = 0.0005 if self._scheduler.frames.is_running(now) else 0.02
-            return self._scheduler.chore_may_run(now), wait_s
+            return self._scheduler.chore_may_run(now), self._scheduler.frames.is_running(now)
 
     # The steward.
 

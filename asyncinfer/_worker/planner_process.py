@@ -24,8 +24,8 @@ class Abandoned(Exception):
 
 
 class PlannerProcess:
-    def __init__(self, config: messages.Configure, pace: Callable[[], tuple[bool, float]]) -> None:
-        """`pace` says whether the planner may run now, and in how many seconds to ask again."""
+    def __init__(self, config: messages.Configure, pace: Callable[[], tuple[bool, bool]]) -> None:
+        """`pace` says whether the planner may run now, and whether there are frames."""
         self._config = config
         self._pace = pace
         self._turn = threading.Lock()
@@ -85,12 +85,13 @@ class PlannerProcess:
         running, told = True, False
         try:
             while not is_abandoned():
-                may_run, wait_s = self._pace()
+                may_run, has_frames = self._pace()
+                wait_s = 0.0005 if has_frames else 0.02
                 if may_run != running:
                     (process.resume if may_run else process.suspend)()
                     running = may_run
-                if not running and not told:
-                    channel.post(messages.Paused())
+                if has_frames and not told:
+                    channel.post(messages.Disturbed())
                     told = True
                 for message in channel.receive_waiting(wait_s if channel.flush() else 0.0005):
                     if isinstance(message, messages.Answer):
