@@ -7,7 +7,7 @@ import numpy as np
 
 from .._devices.device import explain
 from .._devices.program import made_up_feeds
-from .._planning.cache import Cache, StoredPlan
+from .._planning.cache import Cache, Entry, StoredPlan
 from .._transport import system
 from .._vocabulary import messages, now_ms
 from .._vocabulary.errors import Error, ModelError
@@ -74,16 +74,17 @@ class Loader:
             except Abandoned:
                 pass
             except Exception as error:
-                self._recover(error)
+                self._recover(error, entry)
 
-        self.model.is_planning = True
+        entry, self.model.is_planning = self.model.entry, True
         self._owner.start_thread(run)
 
-    def _recover(self, error: Exception) -> None:
+    def _recover(self, error: Exception, entry: Entry | None) -> None:
         model = self.model
         with self._owner.locked():
-            if model.entry is not None and not model.entry.exists():
-                self.open()
+            if entry is not None and not entry.exists():
+                if model.entry is entry:  # Otherwise a job has noticed first.
+                    self.open()
             elif model.programs and model.entry:
                 # A finer plan was out of reach, and the model goes on with the ones that it has.
                 self._has_retimed = model.is_unplannable = True
@@ -129,13 +130,13 @@ class Loader:
             self._start(self._cut, self._example)
 
     def _cut(self, feeds: dict[str, Any] | None) -> None:
-        model = self.model
-        assert model.entry is not None
-        request = messages.Cut(model.load, str(model.entry.folder), feeds)
+        model, entry = self.model, self.model.entry
+        assert entry is not None
+        request = messages.Cut(model.load, str(entry.folder), feeds)
         plans = self._ask(request, "planning", _OPENED, 0.95)
-        if not plans and not model.entry.exists():
-            raise FileNotFoundError(model.entry.folder)
         with self._owner.locked():
+            if model.entry is not entry or not entry.exists():
+                raise FileNotFoundError(entry.folder)
             model.is_planning = False
             self._latest_feeds = feeds if plans and plans[0].plan.provisional else None
             program = self._adopt(plans[::-1])
