@@ -32,6 +32,7 @@ class SimulatedLoop:
         self.cost_factor = self.polite_factor = 1
         self._tail_is_seen, self._cpu_ms, self._due_ms = tail_is_seen, 0.0, 0.0
         self._dice, self._running, self._endless = random.Random(1), None, None
+        self._asleep_until_ms, self.looks = 0.0, 0
         self.run(8)  # As the model loads, the period is learnt.
         self.late.clear()
 
@@ -39,6 +40,7 @@ class SimulatedLoop:
         costs = costs or Costs(costs_ms, [2 * cost for cost in costs_ms])
         job = SimulatedJob(costs, list(costs_ms), **options)
         self.scheduler.queue.add(job)
+        self._asleep_until_ms = 0.0
         return job
 
     def saturate(self, costs_ms=(1.0,) * 20):
@@ -86,11 +88,14 @@ class SimulatedLoop:
 
     def _step(self):
         scheduler = self.scheduler
-        if self._running is None:
+        if self._running is None and self.now_ms >= self._asleep_until_ms - 1e-6:
+            self.looks += 1
             for job in scheduler.queue.hopeless(self.now_ms):
                 job.dropped_in = self.frame
                 scheduler.remove(job)
-            if not isinstance(grant := scheduler.decide(self.now_ms), Wait):
+            if isinstance(grant := scheduler.decide(self.now_ms), Wait):
+                self._asleep_until_ms = grant.until_ms
+            else:
                 job = grant.task
                 job.frames_used += [self.frame] * grant.slices
                 job.starts_ms.append(self.now_ms)

@@ -67,14 +67,73 @@ def test_it_leaves_overlap_at_the_first_late_frame_and_returns_when_frames_light
     assert loop.run(400)[1] > 0.95
 
 
+def forms_in_frames(job, since_ms=0):
+    starts = zip(job.grants, job.starts_ms, strict=True)
+    return {grant.form for grant, at in starts if at > since_ms and at % (1000 / 60) < 3}
+
+
 def test_wide_overlap_is_not_tried_beside_a_busy_host():
-    loop = SimulatedLoop(60, work_ms=7, tail_ms=4, slowdown=(1, 1))
+    loop = SimulatedLoop(60, work_ms=9, tail_ms=4, slowdown=(1, 1))
     job = loop.submit([1] * 3000)
     loop.run(200)
-    in_frames = [
-        g.form for g, at in zip(job.grants, job.starts_ms, strict=True) if at % (1000 / 60) < 10
-    ]
-    assert set(in_frames) == {Form.NARROW}
+    assert forms_in_frames(job) == {Form.NARROW}
+
+
+def test_wide_overlap_is_judged_by_the_heavy_frames_among_light_ones():
+    loop = SimulatedLoop(60, slowdown=(1, 1.5))
+    job = loop.submit([1] * 9000)
+    for _ in range(10):
+        for loop.work_ms, frames in ((14, 3), (4, 27)):
+            loop.run(frames)
+    assert (forms_in_frames(job), loop.late) == ({Form.NARROW}, [])
+
+
+def test_what_was_learnt_under_each_load_is_kept():
+    loop = SimulatedLoop(60, slowdown=(2, 2))
+    loop.saturate()
+    for loop.work_ms in (12, 4) * 3:
+        loop.run(400)
+    loop.work_ms = 12
+    assert loop.run(400)[0] <= 3 / 400
+    loop.work_ms = 4
+    loop.run(12)
+    assert loop.run(30)[1] > 0.8
+
+
+def test_where_the_gaps_are_as_often_late_overlap_goes_on():
+    loop = SimulatedLoop(60, work_ms=13, slowdown=(1, 2), hitches=0.1)
+    loop.saturate()
+    loop.run(300)
+    assert loop.run(1500)[1] > 0.42  # The gaps alone hold 0.25.
+
+
+def test_a_starved_run_narrows_the_next_ones_for_longer_each_time():
+    loop = SimulatedLoop(60, work_ms=4, slowdown=(1, 1))
+    job, scheduler = loop.submit([1] * 9000), loop.scheduler
+    loop.run(100)
+    assert not scheduler.watch(job.grants[-1], loop.now_ms - 20, loop.now_ms)
+    assert not scheduler.crowding.holds(loop.now_ms)
+    for frames in (30, 60, 120):
+        scheduler.watch(job.grants[-1], loop.now_ms - 100, loop.now_ms)
+        loop.run(1)
+        before = len(job.grants)
+        loop.run(frames - 2)
+        assert {grant.form for grant in job.grants[before:]} == {Form.NARROW}
+        loop.run(3)
+        assert job.grants[-3].form is Form.WIDE
+
+
+@RATES
+def test_a_waiting_worker_looks_for_marks_a_few_times_a_frame(hz):
+    loop = SimulatedLoop(hz, work_ms=700 / hz, budget_ms=0.01)
+    loop.saturate()
+    loop.run(20)
+    looks = loop.looks
+    loop.run(50)
+    assert 50 <= loop.looks - looks <= 200
+    looks = loop.looks
+    loop.pause(220)
+    assert loop.looks - looks < 70
 
 
 def test_frames_that_are_late_for_their_own_reasons_cost_little_inference():
@@ -220,11 +279,11 @@ def test_long_harmless_overlap_runs_uncut_and_the_first_harm_is_regretted():
     loop.run(3)
     (grant,) = job.grants
     assert (grant.form, grant.polite) == (Form.WHOLE, True)
-    assert not loop.scheduler.regrets(grant, job.starts_ms[0], loop.now_ms)
-    assert loop.scheduler.regrets(grant, job.starts_ms[0] - 3000, loop.now_ms)  # Starved.
+    assert not loop.scheduler.watch(grant, job.starts_ms[0], loop.now_ms)
+    assert loop.scheduler.watch(grant, job.starts_ms[0] - 3000, loop.now_ms)  # Starved.
     loop.work_ms = 12
     loop.run(2)
-    assert loop.scheduler.regrets(grant, job.starts_ms[0], loop.now_ms)
+    assert loop.scheduler.watch(grant, job.starts_ms[0], loop.now_ms)
 
 
 def test_costs_that_change_are_followed_within_two_jobs_and_back():

@@ -49,7 +49,6 @@ class Dispatcher:
         self.arena = Arena()
         memory, self.board_block = self.arena.allocate(board.BYTES)
         self.board = board.Board(memory, self.board_block)
-        self.board.cells[board.HOST_CORE] = -1
         self.bell = Bell()
         self.next_number = itertools.count(1).__next__
         self.models: dict[int, Model] = {}
@@ -63,8 +62,10 @@ class Dispatcher:
         self.device: str | None = None
         self.gl_path: str | None = None
         self.frame: int | None = None
-        self.drawer: tuple[int, Any] | None = None
-        """The thread and task that last began a frame."""
+        self.drawing_thread = 0
+        self.drawing_task: Any = None
+        self.may_draw_in_task = True
+        """Finding that there is no task is slow, so plain loops do not try on every frame."""
         self.spans: deque[Span] | None = deque(maxlen=_MAX_SPANS) if timeline else None
         self.keeper_thread = 0
         self.keeper_listens = True
@@ -248,14 +249,12 @@ class Dispatcher:
     def before_waiting(self, job: Job, *, blocking: bool) -> None:
         if self.error and job._state == "pending":
             job._model._check()
-        thread = threading.get_ident()
         if blocking:
             self.refuse_on_keeper()
-        if (
-            self.drawer
-            and self.drawer[0] == thread
-            and (blocking or self.drawer[1] is current_task())
-        ):
+        if threading.get_ident() != self.drawing_thread:
+            return
+        self.may_draw_in_task |= not blocking
+        if blocking or self.drawing_task is current_task():
             with self.lock:
                 job._hurried_frame = self.frame
                 if job._number:

@@ -94,11 +94,10 @@ class Model:
         try:
             dispatcher.submit(job, loop)
             if self._is_quick and job._is_heard and len(dispatcher.sent) == 1:
-                await loop.sleep(0)
-                while not job._happened and now_ms() < job._copied_ms + QUICK_MS:
+                while now_ms() < job._copied_ms + QUICK_MS:
                     await loop.sleep(0)
-                if job._happened:
-                    return job.result()
+                    if job._happened or (dispatcher.pump(dispatcher.channel) and job._happened):
+                        return job.result()
             await loop.until(job)
             self._is_quick = job._times is not None and job._times[3] < QUICK_MS / 4
         except BaseException:

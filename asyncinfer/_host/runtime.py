@@ -7,9 +7,10 @@ import tempfile
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from threading import get_ident
 from typing import Any, Self, cast
 
-from .._transport import board, children, system
+from .._transport import board, children
 from .._vocabulary import limits, messages, now_ms
 from .._vocabulary.errors import ClosedError, UsageError
 from .._vocabulary.plan import DEFAULT_SLICE_MS, Plan, TensorSpec
@@ -26,7 +27,6 @@ from .timeline import Timeline
 Source = str | os.PathLike[str] | bytes
 
 _CLOSE_S = 5.0
-_RING = messages.Ring()
 _DEVICE = re.compile(r"cuda:\d+|[a-z]\w*", re.IGNORECASE)
 # Finding it touches the disk, which is allowed on import and not in the constructor.
 _TEMPORARY = tempfile.gettempdir()
@@ -88,7 +88,6 @@ class Runtime:
         self._first: Model | None = None
         self._guest: Guest | None = None
         self._frame = _Frame(self)
-        self._marks = 0
         self._began_ms = 0.0
         self._is_forked = False
         self._dispatcher = dispatcher = Dispatcher(
@@ -96,6 +95,7 @@ class Runtime:
             _count("max_pending_bytes", max_pending_bytes),
             timeline,
         )
+        self._board = dispatcher.board
         self._scratch = os.path.join(_TEMPORARY, f"asyncinfer-{os.urandom(12).hex()}")
         try:
             config = messages.Configure(
@@ -155,20 +155,17 @@ class Runtime:
 
     def begin_frame(self) -> None:
         """Mark the start of a frame. Raises what a spawned coroutine has raised."""
-        dispatcher, now = self._dispatcher, now_ms()
+        dispatcher, marks = self._dispatcher, self._board
+        self._began_ms = now = now_ms()
         if self._is_forked:
             self._check()
-        if self._marks % 2:  # The last frame was left by an exception, or has no end mark.
-            dispatcher.board.mark(self._marks, now)
-            self._marks += 1
-        dispatcher.board.mark(self._marks, now)
-        dispatcher.frame, dispatcher.drawer = (
-            self._marks // 2,
-            (threading.get_ident(), current_task()),
-        )
-        self._marks += 1
-        self._began_ms = now
-        dispatcher.board.cells[board.HOST_CORE] = system.current_core()
+        if marks.written % 2:  # The last frame was left by an exception, or has no end mark.
+            marks.mark(now)
+        marks.mark(now)
+        dispatcher.frame, dispatcher.drawing_thread = marks.written // 2, get_ident()
+        if dispatcher.may_draw_in_task:
+            dispatcher.drawing_task = current_task()
+            dispatcher.may_draw_in_task = dispatcher.drawing_task is not None
         if self._guest:
             self._step(self._guest)
 
@@ -179,11 +176,8 @@ class Runtime:
             if self._guest:
                 self._step(self._guest)
         finally:
-            if self._marks % 2 and not self._is_forked:
-                dispatcher.board.mark(self._marks, now := now_ms())
-                self._marks += 1
-                if dispatcher.board.cells[board.WANTS_RING]:
-                    dispatcher.tell(_RING)
+            if self._board.written % 2 and not self._is_forked:
+                self._board.mark(now := now_ms())
                 if dispatcher.spans is not None:
                     dispatcher.note("frames", f"frame {dispatcher.frame}", self._began_ms, now)
 
@@ -218,7 +212,7 @@ class Runtime:
                 cancelled=counts["cancelled"],
                 failed=counts["failed"],
                 pending_bytes=dispatcher.room.bytes,
-                frames=(self._marks + 1) // 2,
+                frames=(self._board.written + 1) // 2,
                 late_frames=int(cells[board.LATE_FRAMES]),
                 period_ms=dispatcher.period_ms or None,
                 mode=cast(Mode, board.MODES[int(cells[board.MODE])]),

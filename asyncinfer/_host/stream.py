@@ -1,5 +1,6 @@
 """A flow of inputs of which only the newest matters."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -49,6 +50,7 @@ class Stream:
         self._state: messages.SetState | None = None
         self._has_begun = self._state_is_sent = False
         self._busy_since_ms = self._usual_ms = 0.0
+        self._took_ms: deque[float] = deque(maxlen=3)
         self._resets = 0
         self._make_mirror: Callable[[], Any] | None = None
         self._feeders: list[Callable[[], None]] = []
@@ -253,7 +255,9 @@ class Stream:
         if job._state == "done":
             self._newest = job
             assert job._times is not None
-            self._usual_ms, self._busy_since_ms = job._ended_ms - job._times[0], job._ended_ms
+            self._took_ms.append(job._ended_ms - job._times[0])
+            # An input that comes early waits a little. One that comes late leaves the worker idle.
+            self._usual_ms, self._busy_since_ms = min(self._took_ms), job._ended_ms
         elif job._state == "failed":
             self._failed = self._failed or job
         if job._state in ("done", "failed"):

@@ -13,10 +13,12 @@ STOPPED_MS = 250.0
 _WINDOW = 15
 _QUIET_FRAMES = 5
 _DRIFT = 1.05
+_LOOK_MS = 0.2
+_PEAK_FRAMES, _PEAK_SHARE = 120, 0.05
 
 
 class FrameClock:
-    def __init__(self, fps: float | None) -> None:
+    def __init__(self, fps: float | None, cores: int) -> None:
         self.count = 0
         self.late_count = 0
         self.period_ms = self._shortest_ms = 1000 / fps if fps else 0.0
@@ -28,13 +30,14 @@ class FrameClock:
         self._quiet: list[float] = []
         self._jitter_ms = 0.0
         self._stops = 0
+        self._cores = cores
+        self._cpu_ms = 0.0
+        self._marked = deque([0.0], maxlen=7)
         self._tails: deque[float] = deque(maxlen=7)
-        self._works: deque[float] = deque(maxlen=7)
-        self._begin_cpu_ms = self._end_cpu_ms = 0.0
-        self.work_ms = 0.0
-        """How long the host usually computes between a frame's marks, waits aside."""
-        self.tail_cpu_ms = 0.0
-        """The processor time that its threads usually take after the end mark."""
+        self._busy: deque[float] = deque(maxlen=_WINDOW)
+        self._spare: deque[float] = deque(maxlen=_PEAK_FRAMES)
+        self.tail_ms = 0.0
+        """How long the host's threads usually go on after the end mark."""
 
     def is_running(self, now_ms: float) -> bool:
         # A loop that stops after every frame has none worth protecting.
@@ -45,10 +48,24 @@ class FrameClock:
         """The earliest that the next frame is likely to begin."""
         return self.begin_ms + self.period_ms - self._jitter_ms
 
-    def end(self, at_ms: float, cpu_ms: float) -> None:
-        self._end_cpu_ms = cpu_ms
-        self._works.append(min(at_ms - self.begin_ms, cpu_ms - self._begin_cpu_ms))
-        self.work_ms = median(self._works)
+    @property
+    def busy_ms(self) -> float:
+        """How much of a period the host usually needs."""
+        return median(self._busy)
+
+    @property
+    def least_spare_ms(self) -> float:
+        """What the heavier frames of late have left of a period."""
+        return sorted(self._spare)[int(len(self._spare) * _PEAK_SHARE)]
+
+    def next_look_ms(self, now_ms: float) -> float:
+        """When to look for the next mark. The host does not call, since that would cost it time."""
+        expected_ms = self.begin_ms + min(self._marked) if self.is_open else self.next_begin_ms
+        patience_ms = max(_LOOK_MS, (now_ms - expected_ms) / 10)
+        return min(max(expected_ms, now_ms + patience_ms), self.marked_ms + STOPPED_MS)
+
+    def end(self, at_ms: float) -> None:
+        self._marked.append(at_ms - self.begin_ms)
         self.end_ms = self.marked_ms = at_ms
         self.is_open = False
 
@@ -56,13 +73,13 @@ class FrameClock:
         """Say whether the frame that this closes was late; None if that cannot be told."""
         interval_ms, resumed = at_ms - self.begin_ms, at_ms - self.marked_ms >= STOPPED_MS
         self._stops = self._stops + 1 if interval_ms >= 0.9 * STOPPED_MS else 0
+        used_ms = cpu_ms - self._cpu_ms
         self.begin_ms = self.marked_ms = at_ms
-        self._begin_cpu_ms, self.is_open = cpu_ms, True
+        self._cpu_ms, self.is_open = cpu_ms, True
         self.count += 1
         if resumed or interval_ms <= 0:
             return None
-        self._tails.append(cpu_ms - self._end_cpu_ms)
-        self.tail_cpu_ms = median(self._tails)
+        self._weigh(used_ms)
         if self.wants_quiet:
             if not disturbed:
                 self._settle(interval_ms)
@@ -79,6 +96,15 @@ class FrameClock:
                 faster = usual_ms < self.period_ms or not disturbed
                 self._adopt(self._intervals, usual_ms if faster else self.period_ms)
         return late
+
+    def _weigh(self, cpu_ms: float) -> None:
+        """Processor time that does not fit between the marks came after them, on all cores."""
+        work_ms = min(self._marked[-1], cpu_ms)
+        self._tails.append((cpu_ms - work_ms) / self._cores)
+        self._busy.append(work_ms + self._tails[-1])
+        if self.period_ms:
+            self._spare.append(self.period_ms - self._busy[-1])
+        self.tail_ms = median(self._tails)
 
     def _settle(self, interval_ms: float) -> None:
         self._quiet.append(interval_ms)

@@ -1,8 +1,8 @@
 """How much of a frame inference may use, learnt from which frames come late.
 
-The levels form a ladder. One late frame steps down, and the level is retried after a pause that
+The levels form a ladder. A late frame steps down, and the level is retried after a pause that
 doubles while retries keep failing at once. But frames are also late for reasons of their own, so a
-level is barred for longer only while its record is worse than that of the levels below it.
+level is blamed, and barred for longer, only as far as its record is worse than of those below it.
 """
 
 import enum
@@ -15,10 +15,13 @@ _TOLERATED = 0.002
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 8, 2048
 _QUICK_FAILURE = 12
 _RUNG_FRAMES = 3
-_WIDE_LOAD = 0.6
-"""Above this, wide overlap is not even tried. Its harm is rare enough to take long to prove."""
+_WIDE_SPARE_MS = 4.0
+"""Wide overlap can cost a frame a scheduler tick, so it is tried only with that much to spare."""
+_COINCIDENCE = 0.25
+"""Two late frames are put down to a level if chance would less often bring them so close."""
 _SAMPLE_FRAMES, _RESAMPLE_FRAMES = 24, 900
 _TRUST_FRAMES = 30
+_LOADS = 7
 
 
 class Level(enum.IntEnum):
@@ -66,11 +69,10 @@ class Governor:
         proven = record.samples >= _SAMPLE_FRAMES and record.streak >= _TRUST_FRAMES
         return self.level is Level.WIDE and proven
 
-    def judge(self, late: bool, used: Level | None, progress_ms: float | None, load: float) -> None:
-        """Take in one frame. `progress_ms` is None if inference ran out of work during it.
-
-        `load` is the share of a period for which the host is usually busy.
-        """
+    def judge(
+        self, late: bool, used: Level | None, progress_ms: float | None, spare_ms: float
+    ) -> None:
+        """Take in one frame. `progress_ms` is None if inference ran out of work during it."""
         self._frame += 1
         for record in self._records.values():
             record.frames *= 1 - 1 / _MEMORY_FRAMES
@@ -80,19 +82,25 @@ class Governor:
         record.late += late
         record.streak += 1
         if late and used:
-            repeated = record.streak < _QUICK_FAILURE and self._excess(used) > 0
-            record.pause = min(_LONGEST_PAUSE, record.pause * 2) if repeated else _SHORTEST_PAUSE
-            record.retry_at, record.streak = self._frame + record.pause, 0
-            if used is Level.WIDE and (narrow := self._records.get(Level.NARROW)):
-                narrow.retry_at = max(narrow.retry_at, self._frame + _SHORTEST_PAUSE // 2)
+            if record.streak * self._chance(used) < _COINCIDENCE:
+                self._step_down(used)
+            record.streak = 0
         elif progress_ms is not None:
             record = self._records[self.level]
             record.samples += 1
             record.sampled_at = self._frame
             record.progress_ms += (progress_ms - record.progress_ms) / min(record.samples, 60)
-        self.level = self._choose(load)
+        self.level = self._choose(spare_ms)
 
-    def _choose(self, load: float) -> Level:
+    def _step_down(self, level: Level) -> None:
+        record = self._records[level]
+        repeated = record.streak < _QUICK_FAILURE and self._excess(level) > 0
+        record.pause = min(_LONGEST_PAUSE, record.pause * 2) if repeated else _SHORTEST_PAUSE
+        record.retry_at = self._frame + record.pause
+        if level is Level.WIDE and (narrow := self._records.get(Level.NARROW)):
+            narrow.retry_at = max(narrow.retry_at, self._frame + _SHORTEST_PAUSE // 2)
+
+    def _choose(self, spare_ms: float) -> Level:
         allowed = Level.LATE_GAP
         budget = _TOLERATED * sum(record.frames for record in self._records.values())
         for level in self._ladder[1:]:
@@ -100,7 +108,7 @@ class Governor:
             record = self._records[level]
             if budget < 0:
                 record.retry_at = max(record.retry_at, self._frame + 1)
-            if self._frame < record.retry_at or (level is Level.WIDE and load > _WIDE_LOAD):
+            if self._frame < record.retry_at or (level is Level.WIDE and spare_ms < _WIDE_SPARE_MS):
                 break
             allowed = level
             if self._frame < record.retry_at + _RUNG_FRAMES:
@@ -116,9 +124,36 @@ class Governor:
                 return level
         return max(widths, key=lambda level: widths[level].progress_ms)
 
+    def _chance(self, level: Level) -> float:
+        """How often frames are late at the levels below, at the least."""
+        below = [record for at, record in self._records.items() if at < level]
+        late, frames = sum(r.late for r in below), sum(r.frames for r in below)
+        return max(0.0, late - math.sqrt(late)) / max(1.0, frames)
+
     def _excess(self, level: Level) -> float:
         """Late frames at `level` beyond what the levels below predict, less one standard error."""
         own, below = self._records[level], [r for at, r in self._records.items() if at < level]
         weight = own.frames / max(1.0, sum(record.frames for record in below))
-        expected = weight * sum(record.late for record in below)
-        return own.late - expected - math.sqrt(own.late + weight * expected)
+        late_below = sum(record.late for record in below)
+        # A short record with no late frame does not show that there are none.
+        return own.late - weight * late_below - math.sqrt(own.late + weight**2 * (late_below + 1))
+
+
+class Governors:
+    """One for each degree of load, since what harms a heavy frame says nothing of a light one."""
+
+    def __init__(self, *, on_gpu: bool) -> None:
+        self._all = [Governor(on_gpu=on_gpu) for _ in range(_LOADS + 1)]
+        self._index = 0
+        self.current = self._all[0]
+
+    def follow(self, load: float) -> None:
+        """`load` is the share of a period for which the host is usually busy."""
+        position = min(1.0, load) * _LOADS
+        if abs(position - self._index) > 0.75:  # More than half, so as not to flit between two.
+            self._index = round(position)
+            self.current = self._all[self._index]
+
+    def forget(self) -> None:
+        for governor in self._all:
+            governor.forget()

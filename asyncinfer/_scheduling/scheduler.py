@@ -19,8 +19,9 @@ from typing import NamedTuple
 
 from .._vocabulary.records import Mode
 from .costs import Form
-from .frames import STOPPED_MS, FrameClock
-from .governor import Governor, Level
+from .crowding import Crowding
+from .frames import FrameClock
+from .governor import Governors, Level
 from .queue import Queue, Task
 
 FLOOR = 0.05
@@ -30,6 +31,7 @@ _SLACK_MS, _STARVED_MS, _MAX_ARREARS_MS = 2.0, 10.0, 5000.0
 _TINY_SHARE = 0.02  # Of a period, for all tiny jobs together.
 _MAX_IN_FLIGHT_MS = 8.0
 _WHOLE_AFTER_MS = 5000.0
+_CUTS_COST = 1.1  # About how much faster a model runs uncut.
 _WAKE_MS = 0.3
 _CHORE_GAP_MS = 1.5
 _CHORE_FLOOR = 0.3  # With no gaps, a lesser share would keep a first result away for minutes.
@@ -45,7 +47,7 @@ class Grant(NamedTuple):
 
 class Wait(NamedTuple):
     until_ms: float
-    """Or until something happens: a frame ends, a job comes."""
+    """Or until a job comes."""
 
 
 @dataclass
@@ -69,12 +71,12 @@ class Scheduler:
         cores: int = 1,
         on_gpu: bool = False,
     ) -> None:
-        self.frames = FrameClock(fps)
+        self.frames = FrameClock(fps, cores)
         self.queue = Queue()
         self.gpu_tail_ms = 0.0
         """How long the GPU goes on drawing after a frame's end mark, where that is measured."""
-        self._governor = Governor(on_gpu=on_gpu)
-        self._cores, self._on_gpu = cores, on_gpu
+        self.crowding = Crowding()
+        self._governors, self._on_gpu = Governors(on_gpu=on_gpu), on_gpu
         self._allowance_ms = self._budget_ms = budget_ms or math.inf
         self._owed_ms = 0.0
         self._decided_ms: float | None = None
@@ -87,22 +89,18 @@ class Scheduler:
     def mode(self, now_ms: float) -> Mode:
         if not self.frames.is_running(now_ms):
             return "no frames"
-        return "overlap" if self._governor.level > Level.GAP else "gaps only"
+        return "overlap" if self._level > Level.GAP else "gaps only"
 
     def mark(self, begins: bool, at_ms: float, cpu_ms: float = 0.0) -> None:
-        """`cpu_ms` is the processor time that the host has used so far, on all its threads."""
+        """At a beginning, `cpu_ms` is the processor time that the host has used so far."""
         if not begins:
-            self.frames.end(at_ms, cpu_ms)
+            self.frames.end(at_ms)
             self._gap_is_used, self._floor_ms = False, 0.0
             return
         frame, self._frame = self._frame, _Frame(self._running, ran_dry=self._is_whole)
         late = self.frames.begin(at_ms, cpu_ms, disturbed=frame.used is not None)
         if late is not None and not frame.is_excused:
-            busy_ms = self.frames.work_ms + self.frames.tail_cpu_ms / self._cores
-            load = 0.0 if self._on_gpu else busy_ms / self.frames.period_ms
-            self._governor.judge(
-                late, frame.used, None if frame.ran_dry else frame.progress_ms, load
-            )
+            self._judge(frame, late)
         self._hurried = None  # The host has stopped waiting.
         self._allowance_ms = min(self._budget_ms, self._allowance_ms + self._budget_ms)
 
@@ -134,50 +132,7 @@ class Scheduler:
         if self._decided_ms is not None:
             self._owed_ms += FLOOR * min(now_ms - self._decided_ms, _MAX_ARREARS_MS)
         self._decided_ms = now_ms
-        next_mark = Wait(frames.marked_ms + STOPPED_MS)
-        if self._allowance_ms <= 0:
-            self._owed_ms = 0.0  # The budget outranks the floor.
-            return next_mark
-        cost_ms = task.costs.wide_ms[task.next]
-        polite = self._owed_ms < cost_ms + _STARVED_MS
-        tiny_ms = frames.period_ms * _TINY_SHARE - frame.tiny_ms
-        if cost_ms <= tiny_ms and task.remaining_ms <= tiny_ms:
-            frame.tiny_ms += cost_ms
-            return self._grant(task, None, Form.WIDE, tiny_ms, polite=False)
-        if frames.wants_quiet:
-            return next_mark
-
-        level = self._governor.level
-        opens_ms, closes_ms = self._gap()
-        room_ms = min(closes_ms - now_ms, self._allowance_ms, _MAX_IN_FLIGHT_MS)
-        in_gap = opens_ms <= now_ms and not frames.is_open
-        is_owed = not polite or self._owed_ms >= cost_ms + _SLACK_MS
-        if is_owed and self._floor_ms < 2 * FLOOR * frames.period_ms:
-            if now_ms >= opens_ms:
-                self._floor_ms += cost_ms
-                return self._grant(task, Level.LATE_GAP, Form.WIDE, room_ms, polite)
-            if level <= Level.GAP or not polite:
-                return Wait(opens_ms)
-        if not polite:
-            return next_mark
-        if level is Level.WIDE:
-            if self._may_overlap_whole(task):
-                return self._grant(task, level, Form.WHOLE, math.inf)
-            return self._grant(task, level, Form.WIDE, room_ms)
-        if level is Level.NARROW:
-            wide = in_gap and now_ms + cost_ms + _WAKE_MS <= closes_ms
-            narrow = not wide and task.costs.narrow_ms[task.next] is not None
-            return self._grant(task, level, Form.NARROW if narrow else Form.WIDE, 0)
-        if in_gap and now_ms + cost_ms <= closes_ms:
-            return self._grant(task, level, Form.WIDE, room_ms)
-        if frames.is_open:
-            return next_mark
-        if not in_gap:
-            return Wait(opens_ms)
-        at_the_top = not self._gap_is_used and now_ms <= (opens_ms + closes_ms) / 2
-        if at_the_top and cost_ms > closes_ms - opens_ms - _WAKE_MS >= frames.period_ms * FLOOR:
-            return self._grant(task, level, Form.WIDE, 0)
-        return next_mark
+        return self._beside_frames(task, now_ms) or Wait(frames.next_look_ms(now_ms))
 
     def finished(self, grant: Grant, took_ms: float | None) -> None:
         """Report a grant as run, or as failed, after the marks that came during it."""
@@ -191,16 +146,21 @@ class Scheduler:
         task.next += count
         self.queue.charge(task, took_ms)
         if self._decided_ms is not None:
-            self._frame.progress_ms += usual_ms
+            could_be_whole = self._running is Level.WIDE and task.may_run_whole
+            self._frame.progress_ms += usual_ms * (_CUTS_COST if could_be_whole else 1)
             self._allowance_ms -= took_ms
             self._owed_ms = max(-_SLACK_MS, self._owed_ms - min(took_ms, usual_ms))
 
-    def regrets(self, grant: Grant, began_ms: float, now_ms: float) -> bool:
-        """Whether a whole run had better be abandoned, and done again in slices."""
+    def watch(self, grant: Grant, began_ms: float, now_ms: float) -> bool:
+        """Look at a run that is taking long. Say whether to abandon it, and redo it in slices."""
+        task = grant.task
+        usual_ms = sum(task.costs.wide_ms[task.next : task.next + grant.slices])
+        is_starved = now_ms - began_ms > usual_ms / FLOOR / 2 + 2 * self.frames.period_ms
+        if grant.polite and is_starved:
+            self.crowding.starved(began_ms, now_ms)
         if grant.form is not Form.WHOLE or not self.frames.is_running(now_ms) or self._hurried:
             return False
-        is_starved = now_ms - began_ms > grant.task.remaining_ms / FLOOR / 2
-        return not grant.polite or is_starved or self._governor.level < Level.NARROW
+        return not grant.polite or is_starved or self._level < Level.NARROW
 
     def chore_may_run(self, now_ms: float) -> bool:
         """Whether background work that can be paused at any moment, such as planning, may run."""
@@ -212,29 +172,86 @@ class Scheduler:
         opens_ms, closes_ms = self._gap()
         if closes_ms - opens_ms >= max(_CHORE_GAP_MS, frames.period_ms * 2 * FLOOR):
             return not frames.is_open and opens_ms <= now_ms < closes_ms - _WAKE_MS
-        if self._governor.level > Level.GAP:
-            self._frame.used, self._frame.ran_dry = self._governor.level, True
+        if self._level > Level.GAP:
+            self._frame.used, self._frame.ran_dry = self._level, True
             return True
         return 0 <= now_ms - frames.end_ms < frames.period_ms * _CHORE_FLOOR
 
     def chore_ended(self) -> None:
-        self._governor.forget()
+        self._governors.forget()
 
-    def _may_overlap_whole(self, task: Task) -> bool:
+    @property
+    def _level(self) -> Level:
+        return self._governors.current.level
+
+    def _judge(self, frame: _Frame, late: bool) -> None:
+        frames = self.frames
+        spare_ms = math.inf if self._on_gpu else frames.least_spare_ms
+        if self.crowding.holds(frames.begin_ms):
+            spare_ms = 0.0
+        progress_ms = None if frame.ran_dry else frame.progress_ms
+        self._governors.current.judge(late, frame.used, progress_ms, spare_ms)
+        self._governors.follow(frames.busy_ms / frames.period_ms)
+
+    def _beside_frames(self, task: Task, now_ms: float) -> Grant | Wait | None:
+        """None is to wait for the next mark."""
+        frames, frame, level = self.frames, self._frame, self._level
+        if self._allowance_ms <= 0:
+            self._owed_ms = 0.0  # The budget outranks the floor.
+            return None
+        narrowest = Form.WIDE if task.costs.narrow_ms[task.next] is None else Form.NARROW
+        widest = narrowest if self.crowding.holds(now_ms) else Form.WIDE
+        cost_ms = task.costs.of(widest, task.next)
+        tiny_ms = frames.period_ms * _TINY_SHARE - frame.tiny_ms
+        if cost_ms <= tiny_ms and task.remaining_ms <= tiny_ms:
+            frame.tiny_ms += cost_ms
+            return self._grant(task, None, Form.WIDE, tiny_ms, polite=False)
+        if frames.wants_quiet:
+            return None
+
+        opens_ms, closes_ms = self._gap()
+        room_ms = min(closes_ms - now_ms, self._allowance_ms, _MAX_IN_FLIGHT_MS)
+        in_gap = opens_ms <= now_ms and not frames.is_open
+        polite = self._owed_ms < cost_ms + _STARVED_MS
+        if self._owed_ms >= cost_ms + _SLACK_MS and self._floor_ms < 2 * FLOOR * frames.period_ms:
+            if now_ms >= opens_ms:
+                self._floor_ms += cost_ms
+                return self._grant(task, Level.LATE_GAP, widest, room_ms, polite)
+            if level <= Level.GAP or not polite:
+                return Wait(opens_ms)
+        if not polite:
+            return None
+
+        if level is Level.WIDE:
+            return self._grant(
+                task, level, Form.WHOLE if self._may_be_uncut(task) else widest, room_ms
+            )
+        if level is Level.NARROW:
+            fits = in_gap and now_ms + cost_ms + _WAKE_MS <= closes_ms
+            return self._grant(task, level, widest if fits else narrowest, 0)
+        if not in_gap:
+            return None if frames.is_open else Wait(opens_ms)
+        if now_ms + cost_ms <= closes_ms:
+            return self._grant(task, level, widest, room_ms)
+        at_the_top = not self._gap_is_used and now_ms <= (opens_ms + closes_ms) / 2
+        if at_the_top and cost_ms > closes_ms - opens_ms - _WAKE_MS >= frames.period_ms * FLOOR:
+            return self._grant(task, level, widest, 0)
+        return None
+
+    def _may_be_uncut(self, task: Task) -> bool:
         """While frames have room to spare, cuts only cost time."""
         unbounded = self._budget_ms == math.inf and not self._on_gpu
         fresh = task.may_run_whole and not task.next
-        return unbounded and fresh and self._governor.trusts_overlap
+        return unbounded and fresh and self._governors.current.trusts_overlap
 
     def _gap(self) -> tuple[float, float]:
         frames = self.frames
-        # What the host's threads still had to do after the end mark, spread over the cores.
-        tail_ms = max(frames.tail_cpu_ms / self._cores, self.gpu_tail_ms * self._on_gpu)
+        tail_ms = max(frames.tail_ms, self.gpu_tail_ms * self._on_gpu)
         opens_ms, closes_ms = (
             frames.end_ms + min(tail_ms, frames.period_ms * 0.9),
             frames.next_begin_ms,
         )
-        if self._governor.level is Level.LATE_GAP and not frames.is_open:
+        if self._level is Level.LATE_GAP and not frames.is_open:
             opens_ms += max(0.0, closes_ms - opens_ms) / 2
         return opens_ms, closes_ms
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from time import process_time
 
 from .._vocabulary.messages import Block
+from .system import current_core
 
 # The host writes these.
 MARKS, GPU_TAIL_MS, HOST_CORE = range(3)
 # The worker writes these, on a cache line of their own.
-HEARTBEAT, MODE, PERIOD_MS, LATE_FRAMES, SLICES, COMPUTE_MS, HOST_COPIES, WANTS_RING = range(8, 16)
+HEARTBEAT, MODE, PERIOD_MS, LATE_FRAMES, SLICES, COMPUTE_MS, HOST_COPIES = range(8, 15)
 
 MODES = ("no frames", "gaps only", "overlap")
 
@@ -22,12 +23,16 @@ class Board:
 
     def __init__(self, memory: mmap.mmap, block: Block) -> None:
         self.cells = memoryview(memory)[block[1] : block[1] + BYTES].cast("d")
-        self._read = 0
+        self.written = self._read = 0
 
-    def mark(self, number: int, at_ms: float) -> None:
+    def mark(self, at_ms: float) -> None:
+        cells, number = self.cells, self.written
         cell = _RING_START + number % _RING * 2
-        self.cells[cell], self.cells[cell + 1] = at_ms, process_time() * 1000
-        self.cells[MARKS] = number + 1
+        cells[cell] = at_ms
+        # Not at an end: reading this clock makes Linux cut short a turn that has gone on for long.
+        if number % 2 == 0:
+            cells[cell + 1], cells[HOST_CORE] = process_time() * 1000, current_core()
+        cells[MARKS] = self.written = number + 1
 
     def has_marks(self) -> bool:
         return self.cells[MARKS] != self._read

@@ -61,6 +61,7 @@ if sys.platform == "win32":
         ctypes.c_uint32.from_buffer(limits, _JOB_FLAGS_OFFSET).value = _KILL_ON_JOB_CLOSE
         kernel.SetInformationJobObject(job, 9, limits, _JOB_LIMITS_BYTES)
         kernel.AssignProcessToJobObject(job, ctypes.c_void_p(-1))
+        ctypes.windll.winmm.timeBeginPeriod(1)  # Otherwise no wait is shorter than a frame.
         with open(0, "rb", closefd=False) as pipe:
             return socket.fromshare(pipe.read())
 
@@ -152,10 +153,21 @@ if sys.platform == "linux":
     def usable_cores() -> int:
         return len(os.sched_getaffinity(os.getpid()))
 
-    def avoid_core(core: int) -> None:
-        """Keep this thread off one core, if it has another. -1 allows them all again."""
+    def idle_threads() -> set[int]:
+        """This process's threads that use idle time only."""
+        found = set()
+        for thread in map(int, os.listdir("/proc/self/task")):
+            with suppress(ProcessLookupError):
+                if os.sched_getscheduler(thread) == os.SCHED_IDLE:
+                    found.add(thread)
+        return found
+
+    def avoid_core(threads: list[int], core: int) -> None:
+        """Keep threads off one core, if there is another. -1 allows them all again."""
         cores = os.sched_getaffinity(os.getpid())
-        os.sched_setaffinity(0, cores - {core} or cores)
+        for thread in threads:
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread, cores - {core} or cores)
 
     def never_preempt() -> None:
         """When this thread wakes, let the running one finish its turn. Children inherit this."""
@@ -175,7 +187,10 @@ else:
     def usable_cores() -> int:
         return os.cpu_count() or 1
 
-    def avoid_core(core: int) -> None:
+    def idle_threads() -> set[int]:
+        return set()
+
+    def avoid_core(threads: list[int], core: int) -> None:
         pass
 
     def never_preempt() -> None:

@@ -123,10 +123,6 @@ class Echo(NamedTuple):
     target: DeviceBuffer
 
 
-class Ring(NamedTuple):
-    """A frame has ended: look at the board."""
-
-
 # Worker to host.
 
 

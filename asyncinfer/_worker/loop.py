@@ -32,11 +32,13 @@ from .._vocabulary.records import Span
 from .jobs import Jobs
 from .loader import Loader
 from .models import EntryGone, Model
+from .placement import Placement
 from .planner_process import PlannerProcess
 from .runs import Run
 
 _TICK_S = 0.05
 _QUIET_MS = 1000.0
+_WAIT = "wait for a gap"
 
 
 class Worker:
@@ -61,7 +63,7 @@ class Worker:
         self._polite = False
         self._under_way: Grant | None = None
         self._is_regretted = False
-        self._avoided = -1
+        self._placement = Placement()
         self._polls, self._poll_until_ms = system.usable_cores() > 1, 0.0
         self._forgotten: list[messages.Forget] = []
         self._grant: Grant | None = None
@@ -112,6 +114,7 @@ class Worker:
     def _lane(self, polite: bool) -> None:
         if polite:
             system.lower_thread(idle=True)
+            self._placement.adopt_lane(threading.get_native_id())
         with self._lock:
             while True:
                 while self._polite is not polite:
@@ -153,9 +156,6 @@ class Worker:
         if now < self._poll_until_ms:
             return
         held = until_ms < math.inf
-        self._board.cells[board.WANTS_RING] = held
-        if held and self._board.has_marks():  # One came before the host could see that.
-            return
         if self._polite or self._jobs:
             until_ms = min(until_ms, now + 250)
         sock = self._channel.socket
@@ -167,14 +167,15 @@ class Worker:
             )
         finally:
             self._lock.acquire()
-        self._board.cells[board.WANTS_RING] = False
         if self._bell.socket in ready[0]:
             self._bell.silence()
         if held:
             woke = now_ms()
             self._jobs.gap_wait_ms += woke - now
             if self._spans is not None:
-                self._spans.append(Span("worker", "wait for a gap", now, woke))
+                goes_on = self._spans and self._spans[-1].name == _WAIT
+                began = self._spans.pop().start_ms if goes_on else now
+                self._spans.append(Span("worker", _WAIT, began, woke))
 
     def _run(self, grant: Grant) -> None:
         run, device, jobs = grant.task, self._device, self._jobs
@@ -182,23 +183,21 @@ class Worker:
         first, took_ms = run.next, 0.0
         self._under_way, self._is_regretted, self._busy_ms = grant, False, now_ms()
         outcome: list[dict[str, messages.Packed]] | Exception | None = None
-        self._lock.release()
-        started = computed = self._busy_ms
+        started, computed = self._busy_ms, 0.0
         if grant.polite:
-            # Left beside the render thread, a narrow slice keeps that core from going idle, and
-            # so from taking over the driver's threads when the render thread waits for them.
-            narrow = grant.form is Form.NARROW
-            self._avoid(int(self._board.cells[board.HOST_CORE]) if narrow else -1)
+            self._place(started)
+        self._lock.release()
         try:
             if not first:
                 run.started_ms, run.values = started, run.feeds(self._channel.peer_memory, device)
-            took_ms = run.advance(grant, device, self._arena)
+            took_ms = run.advance(grant, device, self._arena, self._placement)
             computed = now_ms()
             if first + grant.slices == len(run.costs):
                 outcome = jobs.complete(run)
         except Exception as error:
             outcome = error
         ended = now_ms()
+        computed = computed or ended
         self._lock.acquire()
         jobs.running, self._under_way, device.run_options.terminate = None, None, False
         run.compute_ms += took_ms
@@ -226,10 +225,9 @@ class Worker:
             ):
                 self._poll_until_ms = ended + QUICK_MS
 
-    def _avoid(self, core: int) -> None:
-        if core != self._avoided:
-            self._avoided = core
-            system.avoid_core(core)
+    def _place(self, now: float) -> None:
+        host_core = int(self._board.cells[board.HOST_CORE])
+        self._placement.settle(host_core, loose=self._scheduler.crowding.holds(now))
 
     def _trace(
         self, grant: Grant, first: int, started: float, computed: float, ended: float
@@ -340,8 +338,12 @@ class Worker:
 
     def _reconsider(self, now: float) -> None:
         grant, run = self._under_way, self._jobs.running
-        can_be_cut = run and run.program and not run.program.plan.reason
-        if grant and can_be_cut and self._scheduler.regrets(grant, self._busy_ms, now):
+        if grant is None or run is None:
+            return
+        is_regretted = self._scheduler.watch(grant, self._busy_ms, now)
+        if self._scheduler.crowding.holds(now):
+            self._place(now)
+        if is_regretted and run.program and not run.program.plan.reason:
             self._is_regretted = True
             self._device.abort()
 

@@ -16,6 +16,7 @@ from .._transport.memory import Arena
 from .._vocabulary.messages import DeviceBuffer, Packed, Submit
 from .._vocabulary.plan import Shape, Shapes
 from .models import Model, Program
+from .placement import Placement
 
 _UNPLANNED = Costs([0.0])
 
@@ -73,7 +74,7 @@ class Run(Task):
             return {name: feeds[name] for name, _ in self.shapes}
         return each[0] | self.state if self.state else each[0]
 
-    def advance(self, grant: Grant, device: Device, arena: Arena) -> float:
+    def advance(self, grant: Grant, device: Device, arena: Arena, placement: Placement) -> float:
         """Run the granted slices back to back, and give the device time that they took."""
         values, program = self.values, self.program
         assert values is not None
@@ -84,12 +85,16 @@ class Run(Task):
 
         if program is None or grant.form is Form.WHOLE:
             stage = self.model.whole(grant.polite)
+            if grant.polite:
+                placement.spread(stage)
             device.begin()
             stage.run(values)
             self.slices += 1
         else:
             span = range(self.next, self.next + grant.slices)
             stages = [program.stage(index, grant.form, grant.polite, self.costs) for index in span]
+            if grant.polite:
+                placement.spread(stages[0])
             device.begin()
             # What a GPU has yet to read stays alive until it has finished.
             _in_flight = [
