@@ -19,6 +19,9 @@ from .loader import Loader
 from .models import Model
 from .runs import Run, rows_of
 
+Outcome = list[dict[str, Packed]] | Exception
+"""How a run ended: each job's outputs, or why there are none."""
+
 _NO_TIMING = (0.0, 0.0, 0.0, 0.0, 0.0, 0, 0)
 _REPLACED = JobDropped("a newer input took this job's place before it started")
 _CANCELLED = JobCancelled("the job was cancelled")
@@ -175,9 +178,7 @@ class Jobs:
             names = [name for name in names if name not in stream.routes] or names
         return run.results(names, self._arena)
 
-    def end(
-        self, run: Run, outcome: list[dict[str, Packed]] | Exception, copy_ms: float = 0
-    ) -> None:
+    def end(self, run: Run, outcome: Outcome, copy_ms: float = 0) -> None:
         was_awaited = self._scheduler.remove(run)
         self._parked.pop(run, None)
         self._close_batch(run)

@@ -28,17 +28,16 @@ from .._vocabulary import messages, now_ms
 from .._vocabulary.errors import ClosedError, Error
 from .._vocabulary.limits import QUICK_MS
 from .._vocabulary.plan import Shapes
-from .._vocabulary.records import Span
-from .jobs import Jobs
+from .jobs import Jobs, Outcome
 from .loader import Loader
 from .models import EntryGone, Model
 from .placement import Placement
 from .planner_process import PlannerProcess
 from .runs import Run
+from .tracer import Tracer
 
 _TICK_S = 0.05
 _QUIET_MS = 1000.0
-_WAIT = "wait for a gap"
 
 
 class Worker:
@@ -70,7 +69,7 @@ class Worker:
         self._bell = Bell()
         self._duties: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._busy_ms = now_ms()
-        self._spans: list[Span] | None = [] if config.timeline else None
+        self._tracer = Tracer() if config.timeline else None
 
     def serve(self, early: list[Any]) -> NoReturn:
         with self._lock:
@@ -155,7 +154,7 @@ class Worker:
             return
         if now < self._poll_until_ms:
             return
-        held = until_ms < math.inf
+        is_held = until_ms < math.inf
         if self._polite or self._jobs:
             until_ms = min(until_ms, now + 250)
         sock = self._channel.socket
@@ -169,80 +168,70 @@ class Worker:
             self._lock.acquire()
         if self._bell.socket in ready[0]:
             self._bell.silence()
-        if held:
+        if is_held:
             woke = now_ms()
             self._jobs.gap_wait_ms += woke - now
-            if self._spans is not None:
-                goes_on = self._spans and self._spans[-1].name == _WAIT
-                began = self._spans.pop().start_ms if goes_on else now
-                self._spans.append(Span("worker", _WAIT, began, woke))
+            if self._tracer:
+                self._tracer.waited(now, woke)
 
     def _run(self, grant: Grant) -> None:
-        run, device, jobs = grant.task, self._device, self._jobs
+        run, device = grant.task, self._device
         assert isinstance(run, Run)
-        first, took_ms = run.next, 0.0
-        self._under_way, self._is_regretted, self._busy_ms = grant, False, now_ms()
-        outcome: list[dict[str, messages.Packed]] | Exception | None = None
-        started, computed = self._busy_ms, 0.0
+        first, is_last = run.next, run.next + grant.slices == len(run.costs)
+        self._under_way, self._is_regretted = grant, False
+        self._busy_ms = started = now_ms()
         if grant.polite:
             self._place(started)
+        outcome: Outcome | None = None
+        took_ms = computed = 0.0
         self._lock.release()
         try:
             if not first:
                 run.started_ms, run.values = started, run.feeds(self._channel.peer_memory, device)
             took_ms = run.advance(grant, device, self._arena, self._placement)
             computed = now_ms()
-            if first + grant.slices == len(run.costs):
-                outcome = jobs.complete(run)
+            if is_last:
+                outcome = self._jobs.complete(run)
         except Exception as error:
             outcome = error
         ended = now_ms()
-        computed = computed or ended
         self._lock.acquire()
-        jobs.running, self._under_way, device.run_options.terminate = None, None, False
+        self._jobs.running, self._under_way, device.run_options.terminate = None, None, False
+        computed = computed or ended
         run.compute_ms += took_ms
         self._take_marks()
         self._scheduler.finished(grant, None if isinstance(outcome, Exception) else took_ms)
-        cells = self._board.cells
-        cells[board.SLICES] += 1 if grant.form is Form.WHOLE else grant.slices
-        cells[board.COMPUTE_MS] += took_ms
-        cells[board.HOST_COPIES] += device.host_copies
-        device.host_copies = 0
-        if self._spans is not None:
-            self._trace(grant, first, started, computed, ended)
-        if self._is_regretted and isinstance(outcome, Exception):
-            outcome, run.may_run_whole = None, False
-        if outcome is None and (run.model.is_unloaded or len(run.cancelled) == len(run.jobs)):
-            outcome = ClosedError("the job was cancelled")
-        if isinstance(outcome, EntryGone) and not run.model.is_unloaded:
-            jobs.restart(run)
-        elif outcome is not None:
-            jobs.end(run, outcome, ended - computed)
-            if (
-                ended - run.started_ms < QUICK_MS
-                and self._polls
-                and not self._scheduler.frames.count
-            ):
-                self._poll_until_ms = ended + QUICK_MS
+        self._count(grant, took_ms)
+        if self._tracer:
+            self._tracer.ran(grant, first, started, computed)
+            if is_last:
+                self.tell(messages.Traced(self._tracer.copied(computed, ended)))
+        self._conclude(run, outcome, computed, ended)
 
     def _place(self, now: float) -> None:
         host_core = int(self._board.cells[board.HOST_CORE])
         self._placement.settle(host_core, loose=self._scheduler.crowding.holds(now))
 
-    def _trace(
-        self, grant: Grant, first: int, started: float, computed: float, ended: float
-    ) -> None:
-        assert self._spans is not None
-        name = (
-            "whole model"
-            if grant.form is Form.WHOLE
-            else f"slice {first} ({grant.form.name.lower()})"
-        )
-        self._spans.append(Span(f"model {grant.task.flow}", name, started, computed))
-        if first + grant.slices == len(grant.task.costs):
-            self._spans.append(Span("worker", "copy results", computed, ended))
-            self.tell(messages.Traced(self._spans))
-            self._spans = []
+    def _count(self, grant: Grant, took_ms: float) -> None:
+        cells, device = self._board.cells, self._device
+        cells[board.SLICES] += 1 if grant.form is Form.WHOLE else grant.slices
+        cells[board.COMPUTE_MS] += took_ms
+        cells[board.HOST_COPIES] += device.host_copies
+        device.host_copies = 0
+
+    def _conclude(self, run: Run, outcome: Outcome | None, computed: float, ended: float) -> None:
+        """End the run, start it again, or leave it to go on."""
+        if self._is_regretted and isinstance(outcome, Exception):
+            outcome, run.may_run_whole = None, False
+        if outcome is None and (run.model.is_unloaded or len(run.cancelled) == len(run.jobs)):
+            outcome = ClosedError("the job was cancelled")
+        if isinstance(outcome, EntryGone) and not run.model.is_unloaded:
+            self._jobs.restart(run)
+        elif outcome is not None:
+            self._jobs.end(run, outcome, ended - computed)
+            was_quick = ended - run.started_ms < QUICK_MS
+            if was_quick and self._polls and not self._scheduler.frames.count:
+                self._poll_until_ms = ended + QUICK_MS
 
     def _take_marks(self) -> None:
         if self._board.has_marks():
