@@ -73,6 +73,11 @@ def compare(
     return [row for row in rows if row is best or not any(row is other for other in counts)]
 
 
+def warm_up(scene: Scene, strategy: Strategy, period_ms: float, seconds: float) -> None:
+    """An untimed turn. The baselines make their sessions up front, and asyncinfer on first use."""
+    _take_turn(scene, strategy, period_ms, seconds, _Tally(), None)
+
+
 def gpu_meter(device: str) -> Callable[[], float] | None:
     """Only NVIDIA says how busy a GPU is. The [cuda] extra brings its library."""
     if not device.startswith("cuda:"):

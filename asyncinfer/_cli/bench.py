@@ -16,7 +16,7 @@ from rich.table import Table
 from .. import UsageError
 from .._bench import network, pipeline, strategies
 from .._bench.context import Context, NoContext
-from .._bench.harness import Figures, compare, gpu_meter
+from .._bench.harness import Figures, compare, gpu_meter, warm_up
 from .._bench.scene import LOADS, SIZE, Renderer, Scene
 from .._bench.subject import Subject
 from .._devices import open_device
@@ -70,6 +70,8 @@ def run(arguments: Namespace) -> int:
                 bar.update(task, description=f"{title} scene", refresh=True)
                 scene = Scene(title, period_ms, renderer)
                 fixed = layers.strategies(period_ms - scene.work_ms) if layers else []
+                if not results:
+                    warm_up(scene, rivals[-1], period_ms, min(1.5, 2 * arguments.seconds))
                 results[title] = compare(
                     scene,
                     [*rivals[:-1], *fixed, rivals[-1]],
