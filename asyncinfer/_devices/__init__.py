@@ -1,4 +1,4 @@
-"""Making and running ONNX Runtime sessions. Only the worker and the planner import this."""
+"""Making and running ONNX Runtime sessions. The host never imports this."""
 
 from collections.abc import Mapping
 

@@ -40,7 +40,7 @@ class Cuda(Device):
             self.session(PROBE, Path(), 1).run(None, PROBE_FEEDS)
         except Exception as error:
             raise DeviceError(
-                f"device {self.name!r} does not load: {explain(error)}; {_REMEDY}"
+                f"device {self.name!r} does not load: {explain(error).rstrip('.')}; {_REMEDY}"
             ) from None
         self.wait_in_runs(False)
 

@@ -52,7 +52,7 @@ class Device:
         return repr((self.name, self.options, ort.__version__, platform.machine(), present))
 
     def session(self, graph: bytes | Path, folder: Path, threads: int, *, raw: bool = False) -> Any:
-        """Load a graph whose weights lie in `folder`. It is optimised only if `raw`."""
+        """Load a graph whose weights lie in `folder`. `raw` says that it is not yet optimised."""
         options = self._session_options(threads, folder if isinstance(graph, bytes) else None)
         if not raw and not self.cuts_first:
             options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL

@@ -28,7 +28,7 @@ class OtherProvider(Device):
         if self._provider is None:
             raise DeviceError(
                 f"device {name!r} is not in this build of ONNX Runtime, which offers "
-                f"{', '.join(offered)}; install the onnxruntime package that has it"
+                f"{', '.join(offered)}; use 'auto' for the best GPU, or install a build that has it"
             )
         try:
             self.create(PROBE, self._session_options(1))

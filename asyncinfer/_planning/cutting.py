@@ -45,10 +45,16 @@ def cut(
     graph: Graph, survey: Survey, slice_ms: float, pieces: Sequence[Piece], *, on_gpu: bool
 ) -> tuple[list[Slice], list[bytes]]:
     """Give each slice, with its cost as surveyed, and its model."""
-    nodes = graph.nodes
-    outputs = set(graph.outputs)
+    legal = _legal_cuts(graph, anywhere=slice_ms == 0, on_gpu=on_gpu)
+    cuts = choose_cuts(survey.costs_ms, _live_bytes(graph, survey, pieces), legal, slice_ms)
+    return slices_between(graph, survey, cuts, pieces)
+
+
+def _legal_cuts(graph: Graph, *, anywhere: bool, on_gpu: bool) -> list[bool]:
+    """Item i is the cut ahead of node i, and so item i + 1 the cut behind it."""
+    nodes, outputs = graph.nodes, set(graph.outputs)
     copies = [node.op_type in ALIASES and node.output[0] not in outputs for node in nodes]
-    legal = [True, *(slice_ms == 0 or not would_copy for would_copy in copies)]
+    legal = [True, *(anywhere or not would_copy for would_copy in copies)]
     if on_gpu:
         # ORT keeps arithmetic on shapes on the CPU only if it sees where that starts and ends.
         from_data = trace(graph).from_data
@@ -58,8 +64,7 @@ def cut(
                 legal[index + 1] = False
             if graph.copied.intersection(node.output):
                 legal[index + 1] = False
-    cuts = choose_cuts(survey.costs_ms, _live_bytes(graph, survey, pieces), legal, slice_ms)
-    return slices_between(graph, survey, cuts, pieces)
+    return legal
 
 
 def slices_between(

@@ -32,7 +32,7 @@ def optimise(load: Load, device: Device, cache: Cache) -> Path:
         attribute.name == "seed" for node in all_nodes(model) for attribute in node.attribute
     )
     values = [*model.graph.input, *model.graph.output] if model else []
-    scalars = {value.name for value in values if value.type.tensor_type.HasField("shape")}
+    ranked = {value.name for value in values if value.type.tensor_type.HasField("shape")}
     reason = None if model else "it is in ORT format, whose graph cannot be edited"
     del model, values
 
@@ -56,7 +56,7 @@ def optimise(load: Load, device: Device, cache: Cache) -> Path:
             try:
                 with cache.staging(root) as folder:
                     name, session = save(folder)
-                    signature = _signature(session, scalars)
+                    signature = _signature(session, ranked)
                     del session
                     if cache.key(load) != key:
                         raise ModelError(f"{load.label} changed while it was being loaded")

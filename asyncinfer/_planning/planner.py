@@ -1,6 +1,7 @@
 """The second half of planning, for one set of input shapes: time, split, cut and check."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from statistics import median
 from typing import Any
@@ -32,6 +33,13 @@ class UnusableInputs(Exception):
 
 
 class Planner:
+    # Running the model whole comes first, and sets these.
+    _whole: Stage
+    _feeds: dict[str, Any]
+    _expected: dict[str, Any]
+    _comparable: bool
+    _base: Plan
+
     def __init__(self, entry: Entry, slice_ms: float, bench: Bench, report: Report) -> None:
         self._entry, self._slice_ms, self._bench, self._report = entry, slice_ms, bench, report
         self._outputs = [spec.name for spec in entry.signature.outputs]
@@ -65,19 +73,15 @@ class Planner:
         shapes: Any = {
             spec.name: spec.shape for spec in entry.signature.inputs if not spec.optional
         }
-        for fill in (1, 0) if feeds is None else (0,):
-            try:
-                self._feeds = (
-                    made_up_feeds(entry.signature, shapes, fill) if feeds is None else feeds
-                )
-                self._expected = dict(self._feeds)
+        made_up = (made_up_feeds(entry.signature, shapes, fill) for fill in (1, 0))
+        for self._feeds in made_up if feeds is None else [feeds]:
+            self._expected = dict(self._feeds)
+            with suppress(Exception):
                 with bench.limited(_MADE_UP_RUN_LIMIT_S if feeds is None else _RUN_LIMIT_S):
                     bench.time(self._whole, self._expected)
                 break
-            except Exception as error:
-                failure = explain(error)
         else:
-            raise UnusableInputs(failure)
+            raise UnusableInputs
         again = dict(self._feeds)
         whole_ms = min(bench.time(self._whole, again) for _ in range(2))
         # Unseeded random operators leave nothing to compare.

@@ -10,20 +10,22 @@ from onnx import NodeProto, helper
 
 from .._vocabulary.plan import Piece
 from . import columns
-from .bands import Builder, Layout, even_bounds
+from .bands import Banded, Builder, Layout, even_bounds
 from .compare import same
 from .dataflow import trace
 from .graph import Graph, attribute, reads
-from .rules import BLOCKED, WINDOWED, chain_bands, find_rule, reshape_bands
+from .rules import BLOCKED, WINDOWED, Rule, chain_bands, find_rule, reshape_bands
 from .survey import Bench, Survey, produced_by
 
 OVERSIZE = 1.4
 """A node of this many slices is split. A shorter one would lose more than the frame gains."""
 _BAND_SHARE = 0.6  # Of a slice, so that slices can be filled evenly.
 _BAND_BYTES_PER_MS = 1 << 20
+_GPU_SPEED = 64  # Roughly how much faster a GPU moves memory.
 _MIN_PRODUCT_ROWS = 16  # Each band reads all the weights, which few rows do not repay.
 
-Rewrite = Callable[[Builder], object]
+Rewrite = Callable[[Builder], bool | None]
+"""Adds one node's bands to a graph, or gives False if it finds that it cannot."""
 
 
 class Split(NamedTuple):
@@ -82,16 +84,16 @@ class _Chooser:
         self.weights: list[Path] = []
         self._graph, self._survey, self._slice_ms, self._bench = graph, survey, slice_ms, bench
         self._unsteady = trace(graph).unsteady
-        self._band_bytes = slice_ms * _BAND_BYTES_PER_MS * (64 if bench.device.is_gpu else 1)
+        self._band_bytes = (
+            slice_ms * _BAND_BYTES_PER_MS * (_GPU_SPEED if bench.device.is_gpu else 1)
+        )
         self._block = _probe_block(graph, bench)
         self._blocked: set[str] = set()
 
     def choose(self, node: NodeProto, cost_ms: float) -> Rewrite | None:
         shapes, nbytes = self._survey.shapes, self._survey.nbytes
         names = [name for name in (*reads(node), *node.output) if name]
-        inherits = node.domain != BLOCKED and not self._blocked.isdisjoint(node.input)
-        if inherits or (node.domain == BLOCKED and node.op_type != "ReorderOutput"):
-            self._blocked.update(node.output)
+        inherits = self._follow_blocked_layout(node)
         if self._unsteady.intersection(names) or not all(name in shapes for name in names):
             return None
         arriving = [name for name in node.input if name in self.builder.banded]
@@ -128,15 +130,34 @@ class _Chooser:
         if rule is None or rows < 2:
             return None
 
-        bounds = even_bounds(rows, count)
+        bounds = self._bounds(node, cost_ms, rule, held, rows, count)
+        return lambda builder: rule.apply(builder, node, bounds)
+
+    def _follow_blocked_layout(self, node: NodeProto) -> bool:
+        """Note which tensors are blocked, and say whether a plain node passes that layout on."""
+        inherits = node.domain != BLOCKED and not self._blocked.isdisjoint(node.input)
+        if inherits or (node.domain == BLOCKED and node.op_type != "ReorderOutput"):
+            self._blocked.update(node.output)
+        return inherits
+
+    def _bounds(
+        self,
+        node: NodeProto,
+        cost_ms: float,
+        rule: Rule,
+        held: Banded | None,
+        rows: int,
+        count: int,
+    ) -> list[int]:
+        """Keep the bounds that the input came with, where that saves copying it."""
         if node.domain == BLOCKED and node.op_type == "Upsample":
             scale = attribute(node, "scales")[2]
-            bounds = [bound * scale for bound in even_bounds(rows // scale, count)]
-        elif held and held.layout in rule.inputs.values() and held.bounds[-1] == rows:
-            copies_anyway = node.op_type in WINDOWED and rule.reach(1, 2)[:2] != (1, 2)
-            if not copies_anyway and cost_ms / len(held.names) <= self._slice_ms:
-                bounds = held.bounds
-        return lambda builder: rule.apply(builder, node, bounds)
+            return [bound * scale for bound in even_bounds(rows // scale, count)]
+        if held and held.layout in rule.inputs.values() and held.bounds[-1] == rows:
+            needs_other_rows = node.op_type in WINDOWED and rule.reach(1, 2)[:2] != (1, 2)
+            if not needs_other_rows and cost_ms / len(held.names) <= self._slice_ms:
+                return held.bounds
+        return even_bounds(rows, count)
 
     def _own_bounds(self, name: str, axis: int) -> list[int]:
         held = self.builder.banded.get(name)

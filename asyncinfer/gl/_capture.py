@@ -14,7 +14,7 @@ from .._vocabulary.errors import UsageError
 from ._cuda import Bridge
 from ._fitting import Fit, ImageInput, Layout, Placement
 from ._readback import Reader, Transfer
-from ._shaders import PACK, RESIZE, Pass
+from ._shaders import PACK, RESIZE, Pass, pack_colours
 from ._source import SRGB, WORDS, Rectangle, Target, rectangle
 from ._state import Borrowed
 
@@ -58,6 +58,8 @@ class Capture(Reader):
         ):
             if value not in allowed:
                 raise UsageError(f"{name} must be one of {allowed}, not {value!r}")
+        if not isinstance(stream, Stream):
+            raise UsageError(f"Capture feeds a stream, such as runtime.stream(), not {stream!r}")
         if not np.all(std):
             raise UsageError(f"std must not be 0, but is {std!r}")
         super().__init__(buffers)
@@ -148,21 +150,10 @@ class Capture(Reader):
             self._gain = _per_channel("scale", scale, image) / _per_channel("std", std, image)
             self._bias = -_per_channel("mean", mean, image) / _per_channel("std", std, image)
             self._pad = _per_channel("pad", pad, image)
-            # The pack shader's colour uniforms: as bytes it leaves normalising to the CPU.
-            self._uniforms: dict[bool, list[float]] = {
-                as_bytes: np.r_[
-                    self._pad[order] / 255,
-                    bias,
-                    as_bytes,
-                    0,
-                    0,
-                    0,
-                    (weights * gain[:, None] * 255).ravel(),
-                ].tolist()
-                for as_bytes, gain, bias in (
-                    (True, np.ones(4), np.zeros(4)),
-                    (False, self._gain, self._bias),
-                )
+            padding = self._pad[order] / 255
+            self._uniforms = {
+                True: pack_colours(padding, weights, np.ones(4), np.zeros(4), as_bytes=True),
+                False: pack_colours(padding, weights, self._gain, self._bias, as_bytes=False),
             }
             self._image = image
         return self._image is not None
@@ -196,7 +187,7 @@ class Capture(Reader):
             self._source.bind(state, framebuffer, texture, depth=False)
             self._source.resolve(state, area, size)
             state.plain_drawing(self._vertex_array)
-            self._draw_resized(state, placement, area, 0 if top_down else size[1])
+            self._draw_resized(state, placement, area, None if top_down else size[1])
             # Bytes of the picture alone are the least to move, unless they would lose something.
             as_bytes = lease is None and not self._source.is_float
             texels = self._draw_packed(state, placement.content, as_bytes)
@@ -239,11 +230,11 @@ class Capture(Reader):
         return self._transfers[-1]
 
     def _draw_resized(
-        self, state: Borrowed, placement: Placement, area: Rectangle, top: int
+        self, state: Borrowed, placement: Placement, area: Rectangle, top: int | None
     ) -> None:
-        """`top` is GL's y at the top of the source. The result's first row is its top one."""
+        """`top` is GL's y at the top of a bottom-up source. The result is always top-down."""
         (x, y), (across, down), size = placement.corner, placement.stride, placement.content[2:]
-        numbers = [x, top - y, across, -down] if top else [x, y, across, down]
+        numbers = [x, y, across, down] if top is None else [x, top - y, across, -down]
         numbers += area.x, area.y, area.x + area.width - 1, area.y + area.height - 1
         numbers += self._source.format == SRGB, 0, 0, 0
         self._resized.draw_to(state, WORDS, *size)

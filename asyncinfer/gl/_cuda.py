@@ -86,7 +86,11 @@ class Bridge:
         return self._trial is None
 
     def is_open(self) -> bool:
-        """Take the trial one step on, and say whether it has been passed."""
+        """Whether the trial has been passed. Asking takes it a step on."""
+        self.advance()
+        return self._is_open
+
+    def advance(self) -> None:
         if self._trial is not None:
             try:
                 next(self._trial)
@@ -94,7 +98,6 @@ class Bridge:
                 self._trial = None
                 if not isinstance(end, StopIteration):
                     self.verdict = str(end)
-        return self._is_open
 
     def lease(self, shape: Shape, dtype: np.dtype[Any]) -> Lease | None:
         """From any thread. Gives None while the pool is being filled or is all in use."""

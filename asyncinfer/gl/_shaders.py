@@ -1,6 +1,9 @@
 """Capture's two passes: resize with an area filter, then lay the pixels out as the tensor is."""
 
 import ctypes
+from typing import Any
+
+from numpy.typing import NDArray
 
 from .._vocabulary.errors import GLError
 from . import _enums as E
@@ -84,6 +87,19 @@ void main() {
     }
 }
 """
+
+
+def pack_colours(
+    padding: NDArray[Any],
+    weights: NDArray[Any],
+    gain: NDArray[Any],
+    bias: NDArray[Any],
+    *,
+    as_bytes: bool,
+) -> list[float]:
+    """PACK's uniforms from u[1] on. Row i of `weights` mixes channel i out of RGBA."""
+    rows: list[Any] = [padding, bias, (as_bytes, 0, 0, 0), *(weights * gain[:, None] * 255)]
+    return [float(number) for row in rows for number in row]
 
 
 class Pass:
