@@ -23,12 +23,13 @@ class SimulatedLoop:
     """
 
     def __init__(self, hz=62.5, work_ms=12.0, *, tail_ms=0.0, tail_is_seen=True, slowdown=(3, 3),
-                 jitter_ms=0.0, vsync="after", hitches=0.0, **options):  # fmt: skip
+                 jitter_ms=0.0, vsync="after", hitches=0.0, threads=1, **options):  # fmt: skip
         self.scheduler = Scheduler(**options)
         self.period_ms, self.work_ms, self.tail_ms = 1000 / hz, work_ms, tail_ms
         self.slowdown = dict(zip((Form.NARROW, Form.WIDE), slowdown, strict=True))
         self.jitter_ms, self.vsync, self.hitches = jitter_ms, vsync, hitches
         self.now_ms, self.frame, self.late, self.computed_ms = 0.0, -8, [], 0.0
+        self.threads = threads
         self.cost_factor = self.polite_factor = 1
         self._tail_is_seen, self._cpu_ms, self._due_ms = tail_is_seen, 0.0, 0.0
         self._dice, self._running, self._endless = random.Random(1), None, None
@@ -60,7 +61,9 @@ class SimulatedLoop:
 
     def _frame(self):
         self.scheduler.mark(True, self.now_ms, self._cpu_ms)
-        self._work(self.work_ms + self.period_ms * (self._dice.random() < self.hitches), True)
+        self._work(
+            self.work_ms + self.period_ms * (self._dice.random() < self.hitches), self.threads
+        )
         if self.vsync == "inside":
             self._wait_for_refresh()
         self.scheduler.mark(False, self.now_ms, self._cpu_ms)
@@ -76,8 +79,8 @@ class SimulatedLoop:
         self._due_ms += refreshes * self.period_ms
         self._idle_until(self._due_ms + self._dice.uniform(0, self.jitter_ms))
 
-    def _work(self, ms, is_seen):
-        self._cpu_ms += ms * is_seen
+    def _work(self, ms, threads_seen):
+        self._cpu_ms += ms * threads_seen
         while ms > 1e-6:
             grant = self._step()
             ms -= STEP_MS / (self.slowdown.get(grant.form, 3) if grant else 1)

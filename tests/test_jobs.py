@@ -1,4 +1,3 @@
-import json
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +20,6 @@ from .helpers import (
     plain,
     python,
     session,
-    sliced,
     stopped,
     until,
 )
@@ -221,24 +219,6 @@ def test_a_model_that_cannot_batch_is_refused_or_run_singly(shared_runtime, load
     with stopped(shared_runtime):
         jobs = [model.submit([n]) for n in range(3)]
     assert [job.wait().tolist() for job in jobs] == [[0, 0], [1, 1], [2, 2]]
-
-
-def test_frames_timing_and_the_timeline(tmp_path):
-    with asyncinfer.Runtime(chain(batch=1), slice_ms=0, timeline=True) as runtime:
-        runtime.wait_ready()
-        assert runtime.submit(floats(1, 8)).frame is None
-        jobs = [sliced(runtime, runtime, floats(1, 8)) for _ in range(3)]
-        assert [job.frame for job in jobs] == [0, 1, 2]
-        t = jobs[-1].timing
-        parts = t.gpu_wait_ms, t.transfer_ms, t.queue_ms, t.gap_wait_ms, t.compute_ms
-        assert min(parts) >= 0 and sum(parts) == pytest.approx(t.total_ms)
-        assert t.slices == len(runtime.plan.slices) > 5
-        runtime.timeline().save(tmp_path / "trace.json")
-    names = [
-        event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    ]
-    assert names.count("slice 0 (wide)") == 4
-    assert {"frame 2", "copy inputs", "copy results"} <= set(names)
 
 
 def test_the_host_is_left_as_it_was(tmp_path):

@@ -2,26 +2,25 @@
 
 import os
 import threading
-from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
+from asyncinfer._devices import Stage, open_device
+from asyncinfer._devices.device import PROBE
 from asyncinfer._transport import system
 from asyncinfer._worker.placement import Placement
 
 from .helpers import chain, floats, until, worker
 
+CPU = open_device("cpu", {})
 
-class Stage:
-    """Starts threads, as a session does, which inherit the priority of whoever makes it."""
 
-    def __init__(self, threads, stack):
-        over = threading.Event()
-        stack.callback(over.set)
-        pool = [threading.Thread(target=over.wait) for _ in range(threads)]
-        for thread in pool:
-            thread.start()
-        self.pool = [thread.native_id for thread in pool]
+def stage(threads):
+    """A session, whose pool inherits the priority of whoever makes it, and that pool's threads."""
+    before = set(os.listdir("/proc/self/task"))
+    made = Stage(CPU, CPU.session(PROBE, Path(), 1 + threads))
+    return made, [int(thread) for thread in set(os.listdir("/proc/self/task")) - before]
 
 
 @pytest.fixture
@@ -40,20 +39,23 @@ def test_the_lane_avoids_the_host_and_only_its_own_pools_avoid_the_lane(masks):
     def lane():
         system.lower_thread(idle=True)
         placement.adopt_lane(threading.get_native_id())
+        # Where the host itself runs at idle priority, so does every thread of the worker.
+        threading.Thread(target=over.wait).start()
         for threads in (2, 0, 1):
             placement.settle(0, loose=False)
-            stages.append(Stage(threads, stack))
-            placement.spread(stages[-1])
+            stages.append(stage(threads))
+            placement.spread(stages[-1][0])
         steps.append(dict(masks))
-        placement.spread(stages[0])
+        placement.spread(stages[0][0])
         placement.settle(0, loose=True)
 
-    with ExitStack() as stack:
-        Stage(2, stack)  # At normal priority.
-        thread = threading.Thread(target=lane)
-        thread.start()
-        thread.join()
-    first, _, last = (stage.pool for stage in stages)
+    _at_normal_priority, over = stage(2), threading.Event()
+    thread = threading.Thread(target=lane)
+    thread.start()
+    thread.join()
+    over.set()
+    first, _, last = (pool for _, pool in stages)
+    assert (len(first), len(last)) == (2, 1)
     assert steps == [{thread.native_id: {1, 2, 3}} | {t: {0, 1, 3} for t in first + last}]
     assert masks == steps[0] | {t: {0, 1, 2, 3} for t in (thread.native_id, *first)}
 

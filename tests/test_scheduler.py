@@ -214,6 +214,19 @@ def test_the_gap_opens_when_the_hosts_threads_have_finished():
     assert [round(start % 16, 1) for start in job.starts_ms] == [11, 13, 11]
 
 
+def test_threads_that_work_inside_the_frame_do_not_delay_the_gap():
+    loop = SimulatedLoop(work_ms=9, threads=8, cores=8)
+    job = loop.submit([2, 2, 2])
+    loop.run(1)
+    assert [round(start % 16, 1) for start in job.starts_ms] == [9, 11, 13]
+
+
+def test_the_budget_is_for_every_frame_when_they_outrun_the_given_rate():
+    loop = SimulatedLoop(125, work_ms=1, fps=30, budget_ms=2, slowdown=(1, 1))
+    loop.saturate()
+    assert loop.run(500)[1] == pytest.approx(0.25, abs=0.02)
+
+
 def test_a_gpu_waits_for_measured_rendering_then_gets_the_gaps_slices_at_once():
     loop = SimulatedLoop(work_ms=2, tail_ms=9, tail_is_seen=False, on_gpu=True)
     loop.scheduler.gpu_tail_ms = 9

@@ -23,7 +23,11 @@ _TIMELINE_FRAMES = 7
 
 
 def draw(
-    path: Path, setting: dict[str, Any], results: dict[str, list[Figures]], timeline: Timeline
+    path: Path,
+    setting: dict[str, Any],
+    results: dict[str, list[Figures]],
+    timeline: Timeline,
+    last_frames: dict[str, int],
 ) -> None:
     figure = Figure(figsize=(11, 8.5), layout="constrained")
     title = "{model} ({whole_ms:.0f} ms on {device}) beside a {fps:g} Hz loop; {machine}"
@@ -33,7 +37,7 @@ def draw(
     _trade_offs(top, results)
     scene = "heavy" if "heavy" in results else next(iter(results))
     _frame_times(middle, scene, results[scene], period_ms)
-    _timeline(bottom.subplots(), timeline, list(results).index(scene) / len(results), len(results))
+    _timeline(bottom.subplots(), timeline, last_frames[scene])
     figure.savefig(path, dpi=100)
 
 
@@ -64,29 +68,29 @@ def _frame_times(figure: Any, scene: str, rows: list[Figures], period_ms: float)
     axes = figure.subplots(1, len(rows), sharey=True)
     figure.suptitle(f"frame times in the {scene} scene; above the dashed line is late", fontsize=11)
     for axis, row in zip(axes, rows, strict=True):
-        axis.plot(row.frame_ms[:_FRAMES_SHOWN], color=_STYLES[_kind(row)][0], linewidth=0.8)
+        axis.plot(
+            row.frame_ms[:_FRAMES_SHOWN],
+            ".-",
+            color=_STYLES[_kind(row)][0],
+            linewidth=0.8,
+            markersize=1.5,
+        )
         axis.axhline(period_ms, color="black", linestyle="--", linewidth=0.7)
         axis.set_yscale("log")
-        axis.set_title(row.strategy, fontsize=9)
+        axis.set_title(row.strategy, fontsize=8.5)
         axis.set_xlabel("frame")
     axes[0].set_ylabel("ms")
     axes[0].yaxis.set_major_formatter("{x:g}")
     axes[0].yaxis.set_minor_formatter(lambda x, _: f"{x:g}" if str(x).strip("0.") in "25" else "")
 
 
-def _timeline(axis: Any, timeline: Timeline, start: float, scenes: int) -> None:
-    frames = [span for span in timeline.spans if span.track == "frames"]
-    first = min(int(len(frames) * (start + 0.6 / scenes)), max(0, len(frames) - _TIMELINE_FRAMES))
-    # Stay within one turn, as the other strategies have the time between turns.
-    while first and frames[first + _TIMELINE_FRAMES - 1].end_ms - frames[first].start_ms > 50 * (
-        frames[first + 1].start_ms - frames[first].start_ms
-    ):
-        first -= 1
-    shown = frames[first : first + _TIMELINE_FRAMES]
+def _timeline(axis: Any, timeline: Timeline, last_frame: int) -> None:
+    names = {f"frame {last_frame - back}" for back in range(_TIMELINE_FRAMES)}
+    shown = [span for span in timeline.spans if span.name in names]
     low, high = shown[0].start_ms, shown[-1].end_ms
     bars: dict[str, list[tuple[float, float]]] = {"frame's own work": []}
     for span in timeline.spans:
-        if low <= span.end_ms and span.start_ms <= high:
+        if low <= span.end_ms and span.start_ms <= high and not span.track.startswith("jobs"):
             label = "frame's own work" if span.track == "frames" else span.name
             if span.track.startswith("model"):
                 label = "slices on half the cores" if "narrow" in span.name else "slices"

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import Error, __version__
+from .._vocabulary.plan import DEFAULT_SLICE_MS
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # The commands run ORT in this process too.
 
@@ -47,13 +48,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--pipeline", action="store_true", help="render, capture, infer and upload")
     bench.add_argument("--window", action="store_true", help="draw in a window")
-    bench.add_argument("--plot", type=_writable, metavar="FILE.png", help="draw the results")
+    bench.add_argument("--plot", type=_picture, metavar="FILE.png", help="draw the results")
     bench.add_argument("--trace", type=_writable, metavar="FILE.json", help="timeline for Perfetto")
     plan = command("plan", "show how a model is cut, and fill the cache ahead of time")
     plan.add_argument("model", type=Path)
     for sub in (bench, plan):
         sub.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N, webgpu, ...")
-        sub.add_argument("--slice-ms", type=float, help="how long a slice should be (default: 2)")
+        sub.add_argument(
+            "--slice-ms",
+            type=float,
+            help=f"how long a slice should be (default: {DEFAULT_SLICE_MS:g})",
+        )
         sub.add_argument("--threads", type=int, help="default: one per physical core")
         sub.add_argument(
             "--shape",
@@ -71,6 +76,12 @@ def _positive(text: str) -> float:
     if not 0 < float(text) < float("inf"):
         raise argparse.ArgumentTypeError(f"{text} is not above 0")
     return float(text)
+
+
+def _picture(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp", ".eps"):
+        raise argparse.ArgumentTypeError(f"{text!r} is no picture's name; end it in .png or .svg")
+    return _writable(text)
 
 
 def _writable(text: str) -> Path:

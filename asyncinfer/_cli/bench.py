@@ -62,7 +62,8 @@ def run(arguments: Namespace) -> int:
         for strategy in rivals:
             stack.enter_context(closing(strategy))
 
-        period_ms, results = 1000 / arguments.fps, {}
+        period_ms, last_frames = 1000 / arguments.fps, {}
+        results: dict[str, list[Figures]] = {}
         gpu_percent = gpu_meter(subject.device)
         with progress_bar() as bar:
             task = bar.add_task("", total=len(scenes))
@@ -80,6 +81,7 @@ def run(arguments: Namespace) -> int:
                     lambda share: bar.update(task, advance=share, refresh=True),
                     gpu_percent,
                 )
+                last_frames[title] = runtime.statistics().frames - 1
         setting = {
             "model": name,
             "device": subject.device,
@@ -100,7 +102,7 @@ def run(arguments: Namespace) -> int:
         if arguments.plot:
             from .._bench.plot import draw
 
-            draw(arguments.plot, setting, results, runtime.timeline())
+            draw(arguments.plot, setting, results, runtime.timeline(), last_frames)
     return 0
 
 
@@ -130,7 +132,7 @@ def _print_table(setting: dict[str, Any], results: dict[str, list[Figures]]) -> 
     out.print(table)
     frames = round(setting["seconds"] * setting["fps"])
     out.print(
-        f"Each row is about {frames} frames; --seconds buys precision. A frame is late if it "
+        f"A steady row is about {frames} frames; --seconds buys precision. A frame is late if it "
         "misses its refresh. Host is the median time per frame inside the strategy's calls. Age "
         "runs from an input to its result."
     )

@@ -62,10 +62,8 @@ class Dispatcher:
         self.device: str | None = None
         self.gl_path: str | None = None
         self.frame: int | None = None
-        self.drawing_thread = 0
-        self.drawing_task: Any = None
-        self.may_draw_in_task = True
-        """Finding that there is no task is slow, so plain loops do not try on every frame."""
+        self.drawer: tuple[int, Any] | None = None
+        """The thread and task that last began a frame."""
         self.spans: deque[Span] | None = deque(maxlen=_MAX_SPANS) if timeline else None
         self.keeper_thread = 0
         self.keeper_listens = True
@@ -235,6 +233,9 @@ class Dispatcher:
         self.counts[state] += 1
         self.room.jobs -= 1
         self._signals.append(job)
+        if self.spans is not None:
+            name = f"{state} job" + (f" of frame {job.frame}" if job.frame is not None else "")
+            self.note(f"jobs of {job._model._load.track}", name, job._began_ms, now_ms())
         if job._number in self.sent:
             self.post(messages.Cancel(job._number))
         else:
@@ -251,10 +252,8 @@ class Dispatcher:
             job._model._check()
         if blocking:
             self.refuse_on_keeper()
-        if threading.get_ident() != self.drawing_thread:
-            return
-        self.may_draw_in_task |= not blocking
-        if blocking or self.drawing_task is current_task():
+        thread, task = self.drawer or (None, None)
+        if thread == threading.get_ident() and (blocking or task is current_task()):
             with self.lock:
                 job._hurried_frame = self.frame
                 if job._number:
@@ -409,10 +408,6 @@ class Dispatcher:
             case messages.Planned(_, plan) if model:
                 model._plan = plan
             case messages.Progress(_, phase, progress, spent_ms) if model:
-                with self.lock:
-                    if not model._error:
-                        model._status = Status(phase, progress, spent_ms)
-                if phase == "ready":
-                    self.signal(model._settled)
+                model._progress(Status(phase, progress, spent_ms))
             case messages.Refused(_, error) if model:
                 self.retire(model, error)

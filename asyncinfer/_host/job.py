@@ -138,7 +138,7 @@ class Job(Signal):
 
     @property
     def timing(self) -> Timing | None:
-        """Where the time went; None unless the job has run."""
+        """Where the time went. None while pending, if cancelled, or if it never began to run."""
         if not self._times or not self._times[0]:
             return None
         started_ms, finished_ms, gap_wait_ms, compute_ms, copy_ms, slices, batch = self._times

@@ -31,7 +31,7 @@ class Model:
         self._signature: Signature | None = None
         self._reader: Reader | None = None
         self._plan: Plan | str | None = None
-        self._status = Status("starting", 0.0)
+        self._status, self._phase_began_ms = Status("starting", 0.0), now_ms()
         self._error: Error | None = None
         self._settled = Signal()
         self._held: dict[Job, None] = {}
@@ -190,6 +190,18 @@ class Model:
                 return
             dispatcher.tell(messages.Example(self._load.model, self._example_feeds[0]))
         self._send_held(reader)
+
+    def _progress(self, status: Status) -> None:
+        dispatcher, phase = self._dispatcher, self._status.phase
+        with dispatcher.lock:
+            if self._error:
+                return
+            self._status = status
+        if phase not in (status.phase, "ready"):
+            began_ms, self._phase_began_ms = self._phase_began_ms, now_ms()
+            dispatcher.note(self._load.track, phase, began_ms, self._phase_began_ms)
+        if status.phase == "ready":
+            dispatcher.signal(self._settled)
 
     def _send_held(self, reader: Reader) -> None:
         """Send the jobs that came early, in order, taking the lock only for a moment at a time."""

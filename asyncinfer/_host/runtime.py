@@ -84,6 +84,10 @@ class Runtime:
             raise UsageError("provider_options belong to one provider, so name the device too")
         if model is None and load_options:
             raise UsageError(f"{list(load_options)} are options of load(), but there is no model")
+        if unknown := load_options.keys() - (self._describe.__kwdefaults__ or ()):
+            raise UsageError(f"neither Runtime() nor load() has the option {unknown.pop()!r}")
+        if isinstance(timeline, str | os.PathLike):
+            raise UsageError("timeline is True or False; write it with timeline().save(path)")
         self._step_budget_ms = positive("step_budget_ms", step_budget_ms)
         self._first: Model | None = None
         self._guest: Guest | None = None
@@ -162,10 +166,7 @@ class Runtime:
         if marks.written % 2:  # The last frame was left by an exception, or has no end mark.
             marks.mark(now)
         marks.mark(now)
-        dispatcher.frame, dispatcher.drawing_thread = marks.written // 2, get_ident()
-        if dispatcher.may_draw_in_task:
-            dispatcher.drawing_task = current_task()
-            dispatcher.may_draw_in_task = dispatcher.drawing_task is not None
+        dispatcher.frame, dispatcher.drawer = marks.written // 2, (get_ident(), current_task())
         if self._guest:
             self._step(self._guest)
 
@@ -188,6 +189,8 @@ class Runtime:
         What it raises comes out of the next frame mark. Closing the runtime cancels it.
         """
         self._check()
+        if not callable(async_fn):
+            raise UsageError("spawn() takes a function and its arguments: spawn(f, x), not f(x)")
         self._guest = self._guest or Guest()
         if not self._guest.is_here:
             raise UsageError("spawn() must always be called from the thread that marks frames")

@@ -2,7 +2,10 @@
 
 import json
 import os
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from heapq import heappop, heappush
 
 from .._vocabulary.records import Span
 
@@ -14,21 +17,30 @@ class Timeline:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a trace that ui.perfetto.dev opens. This waits for the disk."""
-        tracks = {name: i for i, name in enumerate(dict.fromkeys(s.track for s in self.spans), 1)}
+        rows: dict[tuple[str, int], int] = {}
         events: list[dict[str, object]] = [
-            {"ph": "M", "name": "thread_name", "pid": 1, "tid": number, "args": {"name": name}}
-            for name, number in tracks.items()
-        ]
-        events += [
             {
                 "ph": "X",
                 "name": span.name,
                 "pid": 1,
-                "tid": tracks[span.track],
+                "tid": rows.setdefault((span.track, lane), len(rows) + 1),
                 "ts": span.start_ms * 1000,
                 "dur": (span.end_ms - span.start_ms) * 1000,
             }
-            for span in self.spans
+            for span, lane in self._in_lanes()
+        ]
+        events += [
+            {"ph": "M", "name": "thread_name", "pid": 1, "tid": row, "args": {"name": track}}
+            for (track, _), row in rows.items()
         ]
         with open(path, "w", encoding="utf-8") as file:
             json.dump({"traceEvents": events, "displayTimeUnit": "ms"}, file)
+
+    def _in_lanes(self) -> Iterator[tuple[Span, int]]:
+        """Spans in one row of a trace must not overlap, so a track takes as many as it needs."""
+        lanes: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
+        for span in sorted(self.spans, key=lambda span: span.start_ms):
+            ends = lanes[span.track]
+            lane = heappop(ends)[1] if ends and ends[0][0] <= span.start_ms else len(ends)
+            heappush(ends, (span.end_ms, lane))
+            yield span, lane

@@ -31,7 +31,7 @@ class FrameClock:
         self._jitter_ms = 0.0
         self._stops = 0
         self._cores = cores
-        self._cpu_ms = 0.0
+        self._cpu_ms = self._work_ms = self._interval_ms = 0.0
         self._marked = deque([0.0], maxlen=7)
         self._tails: deque[float] = deque(maxlen=7)
         self._busy: deque[float] = deque(maxlen=_WINDOW)
@@ -60,26 +60,30 @@ class FrameClock:
 
     def next_look_ms(self, now_ms: float) -> float:
         """When to look for the next mark. The host does not call, since that would cost it time."""
-        expected_ms = self.begin_ms + min(self._marked) if self.is_open else self.next_begin_ms
+        # Frames may come faster than the rate that is protected.
+        following_ms = min(self.next_begin_ms, self.begin_ms + self._interval_ms)
+        expected_ms = self.begin_ms + min(self._marked) if self.is_open else following_ms
         patience_ms = max(_LOOK_MS, (now_ms - expected_ms) / 10)
         return min(max(expected_ms, now_ms + patience_ms), self.marked_ms + STOPPED_MS)
 
-    def end(self, at_ms: float) -> None:
+    def end(self, at_ms: float, cpu_ms: float) -> None:
+        self._work_ms = min(at_ms - self.begin_ms, cpu_ms - self._cpu_ms)
         self._marked.append(at_ms - self.begin_ms)
         self.end_ms = self.marked_ms = at_ms
-        self.is_open = False
+        self._cpu_ms, self.is_open = cpu_ms, False
 
     def begin(self, at_ms: float, cpu_ms: float, *, disturbed: bool) -> bool | None:
         """Say whether the frame that this closes was late; None if that cannot be told."""
         interval_ms, resumed = at_ms - self.begin_ms, at_ms - self.marked_ms >= STOPPED_MS
         self._stops = self._stops + 1 if interval_ms >= 0.9 * STOPPED_MS else 0
-        used_ms = cpu_ms - self._cpu_ms
+        tail_cpu_ms = cpu_ms - self._cpu_ms
         self.begin_ms = self.marked_ms = at_ms
         self._cpu_ms, self.is_open = cpu_ms, True
         self.count += 1
         if resumed or interval_ms <= 0:
             return None
-        self._weigh(used_ms)
+        self._interval_ms = interval_ms
+        self._weigh(tail_cpu_ms)
         if self.wants_quiet:
             if not disturbed:
                 self._settle(interval_ms)
@@ -97,11 +101,9 @@ class FrameClock:
                 self._adopt(self._intervals, usual_ms if faster else self.period_ms)
         return late
 
-    def _weigh(self, cpu_ms: float) -> None:
-        """Processor time that does not fit between the marks came after them, on all cores."""
-        work_ms = min(self._marked[-1], cpu_ms)
-        self._tails.append((cpu_ms - work_ms) / self._cores)
-        self._busy.append(work_ms + self._tails[-1])
+    def _weigh(self, tail_cpu_ms: float) -> None:
+        self._tails.append(tail_cpu_ms / self._cores)
+        self._busy.append(self._work_ms + self._tails[-1])
         if self.period_ms:
             self._spare.append(self.period_ms - self._busy[-1])
         self.tail_ms = median(self._tails)

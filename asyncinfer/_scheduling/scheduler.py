@@ -92,9 +92,9 @@ class Scheduler:
         return "overlap" if self._level > Level.GAP else "gaps only"
 
     def mark(self, begins: bool, at_ms: float, cpu_ms: float = 0.0) -> None:
-        """At a beginning, `cpu_ms` is the processor time that the host has used so far."""
+        """`cpu_ms` is the processor time that the host has used so far, on all its threads."""
         if not begins:
-            self.frames.end(at_ms)
+            self.frames.end(at_ms, cpu_ms)
             self._gap_is_used, self._floor_ms = False, 0.0
             return
         frame, self._frame = self._frame, _Frame(self._running, ran_dry=self._is_whole)

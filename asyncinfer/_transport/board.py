@@ -28,10 +28,9 @@ class Board:
     def mark(self, at_ms: float) -> None:
         cells, number = self.cells, self.written
         cell = _RING_START + number % _RING * 2
-        cells[cell] = at_ms
-        # Not at an end: reading this clock makes Linux cut short a turn that has gone on for long.
+        cells[cell], cells[cell + 1] = at_ms, process_time() * 1000
         if number % 2 == 0:
-            cells[cell + 1], cells[HOST_CORE] = process_time() * 1000, current_core()
+            cells[HOST_CORE] = current_core()
         cells[MARKS] = self.written = number + 1
 
     def has_marks(self) -> bool:

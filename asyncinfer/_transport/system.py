@@ -153,12 +153,12 @@ if sys.platform == "linux":
     def usable_cores() -> int:
         return len(os.sched_getaffinity(os.getpid()))
 
-    def idle_threads() -> set[int]:
-        """This process's threads that use idle time only."""
-        found = set()
+    def idle_pool_threads() -> set[int]:
+        """This process's threads that use idle time only, and that Python did not start."""
+        found, own = set(), {thread.native_id for thread in threading.enumerate()}
         for thread in map(int, os.listdir("/proc/self/task")):
             with suppress(ProcessLookupError):
-                if os.sched_getscheduler(thread) == os.SCHED_IDLE:
+                if thread not in own and os.sched_getscheduler(thread) == os.SCHED_IDLE:
                     found.add(thread)
         return found
 
@@ -166,7 +166,7 @@ if sys.platform == "linux":
         """Keep threads off one core, if there is another. -1 allows them all again."""
         cores = os.sched_getaffinity(os.getpid())
         for thread in threads:
-            with suppress(ProcessLookupError):
+            with suppress(OSError):  # It may have ended, and a sandbox may refuse.
                 os.sched_setaffinity(thread, cores - {core} or cores)
 
     def never_preempt() -> None:
@@ -187,7 +187,7 @@ else:
     def usable_cores() -> int:
         return os.cpu_count() or 1
 
-    def idle_threads() -> set[int]:
+    def idle_pool_threads() -> set[int]:
         return set()
 
     def avoid_core(threads: list[int], core: int) -> None:

@@ -1,5 +1,6 @@
 """Everything that host, worker and planner say to each other."""
 
+import os
 from typing import Any, NamedTuple
 
 from .errors import Error
@@ -58,6 +59,11 @@ class Load(NamedTuple):
     awaits_example: bool
     folder: str | None = None
     """The cache entry that an earlier worker used. The file may have changed since."""
+
+    @property
+    def track(self) -> str:
+        """The model's row in a timeline."""
+        return f"model {self.model}: {os.path.basename(self.path)}"
 
 
 class Example(NamedTuple):

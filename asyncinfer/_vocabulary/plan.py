@@ -136,7 +136,7 @@ class Plan:
         if self.reason:
             lines.append(f"the model runs whole: {self.reason}")
         if self.provisional:
-            lines.append("timed under load; it is timed again when the machine is quiet")
+            lines.append("timed under load; a runtime that has it loaded times it again when idle")
         return "\n".join(lines)
 
 

@@ -177,16 +177,16 @@ class Worker:
     def _run(self, grant: Grant) -> None:
         run, device = grant.task, self._device
         assert isinstance(run, Run)
-        first, is_last = run.next, run.next + grant.slices == len(run.costs)
+        is_last = run.next + grant.slices == len(run.costs)
         self._under_way, self._is_regretted = grant, False
         self._busy_ms = started = now_ms()
-        if grant.polite:
-            self._place(started)
         outcome: Outcome | None = None
-        took_ms = computed = 0.0
+        took_ms, computed = None, 0.0
         self._lock.release()
         try:
-            if not first:
+            if grant.polite:
+                self._place(started)
+            if not run.next:
                 run.started_ms, run.values = started, run.feeds(self._channel.peer_memory, device)
             took_ms = run.advance(grant, device, self._arena, self._placement)
             computed = now_ms()
@@ -198,21 +198,28 @@ class Worker:
         self._lock.acquire()
         self._jobs.running, self._under_way, device.run_options.terminate = None, None, False
         computed = computed or ended
-        run.compute_ms += took_ms
+        if self._tracer:
+            self._tracer.ran(grant, started, computed, took_ms)
+            if type(outcome) is list:
+                self._tracer.copied(computed, ended)
+            if outcome is not None:
+                self._send_spans()
+        self._count(run, grant, ended - started if took_ms is None else took_ms)
         self._take_marks()
         self._scheduler.finished(grant, None if isinstance(outcome, Exception) else took_ms)
-        self._count(grant, took_ms)
-        if self._tracer:
-            self._tracer.ran(grant, first, started, computed)
-            if is_last:
-                self.tell(messages.Traced(self._tracer.copied(computed, ended)))
         self._conclude(run, outcome, computed, ended)
+
+    def _send_spans(self) -> None:
+        if self._tracer and (spans := self._tracer.take()):
+            self.tell(messages.Traced(spans))
+            self._channel.flush()
 
     def _place(self, now: float) -> None:
         host_core = int(self._board.cells[board.HOST_CORE])
         self._placement.settle(host_core, loose=self._scheduler.crowding.holds(now))
 
-    def _count(self, grant: Grant, took_ms: float) -> None:
+    def _count(self, run: Run, grant: Grant, took_ms: float) -> None:
+        run.compute_ms += took_ms
         cells, device = self._board.cells, self._device
         cells[board.SLICES] += 1 if grant.form is Form.WHOLE else grant.slices
         cells[board.COMPUTE_MS] += took_ms
@@ -316,6 +323,7 @@ class Worker:
                     self._channel.flush()
                     self._reconsider(now)
                 self._take_marks()
+                self._send_spans()
                 cells[board.MODE] = board.MODES.index(self._scheduler.mode(now))
                 cells[board.PERIOD_MS], cells[board.LATE_FRAMES] = (
                     frames.period_ms,

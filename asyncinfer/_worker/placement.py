@@ -5,8 +5,9 @@ thread is now and then given a whole scheduler tick. And a core that runs only s
 as idle, so a pool's thread is woken on the core of the very thread that it was meant to help.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from .._devices import Stage
 from .._transport import system
@@ -29,26 +30,27 @@ class Placement:
     """Keeps the polite lane off the render thread's core, and ORT's pools off the lane's."""
 
     def __init__(self) -> None:
-        self._lane = self._pool = _Group([])
+        self._lane = _Group([])
+        self._latest: Callable[[], Stage | None] = lambda: None
         self._pools: WeakKeyDictionary[Stage, _Group] = WeakKeyDictionary()
         self._seen: set[int] = set()
         self._is_loose = False
 
     def adopt_lane(self, thread: int) -> None:
-        self._lane, self._seen = _Group([thread]), {thread}
+        self._lane, self._seen = _Group([thread]), system.idle_pool_threads()
 
     def settle(self, host_core: int, *, loose: bool) -> None:
         """`loose` allows any core, from now on and to the run that is under way."""
         self._is_loose = loose
         self._lane.avoid(_NO_CORE if loose else host_core)
-        if loose:
-            self._pool.avoid(_NO_CORE)
+        if loose and (stage := self._latest()):
+            self._pools[stage].avoid(_NO_CORE)
 
     def spread(self, stage: Stage) -> None:
         """Call on the lane, before each run of a stage, and so before it makes the next."""
         if (pool := self._pools.get(stage)) is None:
-            seen, self._seen = self._seen, system.idle_threads()
+            seen, self._seen = self._seen, system.idle_pool_threads()
             pool = self._pools[stage] = _Group(list(self._seen - seen))
         if pool.threads:
-            self._pool = pool
+            self._latest = ref(stage)
             pool.avoid(_NO_CORE if self._is_loose else system.current_core())

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._host.dispatcher import Dispatcher
 from .._host.job import Job
 from .._host.stream import Stream
+from .._vocabulary import now_ms
 from .._vocabulary.errors import UsageError
 from . import _enums as E
 from ._cuda import Bridge, Lease
@@ -31,6 +33,7 @@ class _Write(NamedTuple):
     size: tuple[int, int]
     tag: Any
     copy: Future[None]
+    began_ms: float
 
 
 class Upload(Ring):
@@ -64,7 +67,9 @@ class Upload(Ring):
         self._writes: deque[_Write] = deque()
         self._leases: dict[Slot, Lease] = {}
         self._bridge = stream and Bridge(self._api, stream._dispatcher, self._copier)
+        self._dispatcher: Dispatcher | None = None
         self._write(np.zeros((1, 1, 4), np.uint8), None, borrow=False)
+        self._dispatcher = stream._dispatcher if stream else None
 
     def write(self, image: Job | NDArray[Any], *, tag: Any = None, borrow: bool = False) -> bool:
         """Start showing an image: height by width, with up to 4 channels before or after.
@@ -79,6 +84,7 @@ class Upload(Ring):
         name, array = self._pick(image)
         tag, picture = image.tag if tag is None else tag, self._as_image(array)
         lease, dispatcher = image._mirror, image._model._dispatcher
+        self._dispatcher = dispatcher
         is_ours = lease is not None and lease.bridge is self._bridge and lease.shape == array.shape
         if self._stream and self._bridge and self._bridge.is_open() and _needs_no_change(picture):
             self._stream._make_mirror = _Mirrors(self._bridge, name, array)
@@ -90,10 +96,10 @@ class Upload(Ring):
         """Send on what has been copied, and say whether the texture changed."""
         self._check()
         if self._bridge:
-            self._bridge.is_open()
+            self._bridge.advance()
         api, changed = self._api, False
         while self._writes and self._writes[0].copy.done():
-            slot, format, size, self.tag, copy = self._writes.popleft()
+            slot, format, size, self.tag, copy, began_ms = self._writes.popleft()
             slot.unmap()
             slot.is_taken = False
             copy.result()
@@ -108,6 +114,8 @@ class Upload(Ring):
                 api.TexSubImage2D(E.TEXTURE_2D, 0, 0, 0, *size, *format[1:], None)
             slot.fence()
             changed = True
+            if self._dispatcher:
+                self._dispatcher.note("uploads", "to texture", began_ms, now_ms())
         return changed
 
     def _write(
@@ -116,7 +124,7 @@ class Upload(Ring):
         if (slot := self._free_slot()) is None:
             self.dropped += 1
             return False
-        height, width, given = image.shape
+        began_ms, (height, width, given) = now_ms(), image.shape
         channels = 4 if given == 3 else given
         dtype = np.dtype({"bool": "uint8"}.get(image.dtype.name, image.dtype.name))
         dtype = dtype if dtype.name in _TYPES else np.dtype(np.float32)
@@ -136,7 +144,7 @@ class Upload(Ring):
             )
         slot.is_taken = True
         format = Format(internal[channels], _LAYOUTS[channels], kind)
-        self._writes.append(_Write(slot, format, (width, height), tag, copy))
+        self._writes.append(_Write(slot, format, (width, height), tag, copy, began_ms))
         self.poll()
         return True
 
@@ -146,7 +154,8 @@ class Upload(Ring):
         result = result if isinstance(result, dict) else {outputs[0].name: result}
         name = self._output or (next(iter(result)) if len(result) == 1 else None)
         if name is None or name not in result:
-            raise UsageError(f"name the output to upload, with output=; the job has {list(result)}")
+            problem = f"there is no output {name!r}" if name else "name one with output="
+            raise UsageError(f"the job has the outputs {list(result)}; {problem}")
         return name, np.asarray(result[name])
 
     def _as_image(self, array: NDArray[Any]) -> NDArray[Any]:
