@@ -4,6 +4,7 @@ import math
 import random
 
 from asyncinfer._scheduling import Costs, Form, Scheduler, Task, Wait
+from asyncinfer._transport.board import FRAMES_PER_END_READING
 
 STEP_MS = 0.1
 
@@ -66,7 +67,8 @@ class SimulatedLoop:
         )
         if self.vsync == "inside":
             self._wait_for_refresh()
-        self.scheduler.mark(False, self.now_ms, self._cpu_ms)
+        is_read = (self.frame + 8) % FRAMES_PER_END_READING == 0
+        self.scheduler.mark(False, self.now_ms, self._cpu_ms * is_read)
         self._work(self.tail_ms, self._tail_is_seen)
         if self.vsync == "after":
             self._wait_for_refresh()

@@ -50,7 +50,9 @@ class Signal:
 
 def current_task() -> Any:
     """The trio or asyncio task that is running, if any."""
-    if (lowlevel := sys.modules.get("trio.lowlevel")) and lowlevel.in_trio_task():
+    # Every frame asks. trio is slow to say no, but it sets these hooks wherever it runs.
+    lowlevel = sys.get_asyncgen_hooks()[0] and sys.modules.get("trio.lowlevel")
+    if lowlevel and lowlevel.in_trio_task():
         return lowlevel.current_task()
     if (asyncio := sys.modules.get("asyncio")) and (loop := asyncio._get_running_loop()):
         return asyncio.current_task(loop)

@@ -49,7 +49,7 @@ class Stream:
         self._initial: dict[str, Any] = {}
         self._state: messages.SetState | None = None
         self._has_begun = self._state_is_sent = False
-        self._busy_since_ms = self._usual_ms = 0.0
+        self._busy_since_ms = self._usual_ms = self._lead_ms = 0.0
         self._took_ms: deque[float] = deque(maxlen=3)
         self._resets = 0
         self._make_mirror: Callable[[], Any] | None = None
@@ -124,8 +124,8 @@ class Stream:
         if not self._usual_ms:  # No job has finished, so there is no telling when one will.
             return not (self._sent or on_the_way)
         left_ms = self._busy_since_ms + self._usual_ms - now_ms() if self._sent else 0.0
-        lead_ms = delay_ms + 1.5 * self._dispatcher.period_ms + 0.1 * self._usual_ms
-        return max(0.0, left_ms) + on_the_way * self._usual_ms <= lead_ms
+        behind_ms = on_the_way * self._usual_ms
+        return (left_ms + behind_ms if left_ms > 0 else behind_ms) <= delay_ms + self._lead_ms
 
     def _push(
         self,
@@ -258,6 +258,7 @@ class Stream:
             self._took_ms.append(job._ended_ms - job._times[0])
             # An input that comes early waits a little. One that comes late leaves the worker idle.
             self._usual_ms, self._busy_since_ms = min(self._took_ms), job._ended_ms
+            self._lead_ms = 1.5 * self._dispatcher.period_ms + 0.1 * self._usual_ms
         elif job._state == "failed":
             self._failed = self._failed or job
         if job._state in ("done", "failed"):

@@ -7,6 +7,8 @@ may hold a wait for vsync, and rendering goes on after the second.
 from collections import deque
 from statistics import median
 
+from .load import Load
+
 STOPPED_MS = 250.0
 """Frames have stopped when no mark has come for this long."""
 
@@ -14,7 +16,6 @@ _WINDOW = 15
 _QUIET_FRAMES = 5
 _DRIFT = 1.05
 _LOOK_MS = 0.2
-_PEAK_FRAMES, _PEAK_SHARE = 120, 0.05
 
 
 class FrameClock:
@@ -30,14 +31,9 @@ class FrameClock:
         self._quiet: list[float] = []
         self._jitter_ms = 0.0
         self._stops = 0
-        self._cores = cores
-        self._cpu_ms = self._work_ms = self._interval_ms = 0.0
+        self._cpu_ms = self._interval_ms = 0.0
         self._marked = deque([0.0], maxlen=7)
-        self._tails: deque[float] = deque(maxlen=7)
-        self._busy: deque[float] = deque(maxlen=_WINDOW)
-        self._spare: deque[float] = deque(maxlen=_PEAK_FRAMES)
-        self.tail_ms = 0.0
-        """How long the host's threads usually go on after the end mark."""
+        self.load = Load(cores)
 
     def is_running(self, now_ms: float) -> bool:
         # A loop that stops after every frame has none worth protecting.
@@ -48,16 +44,6 @@ class FrameClock:
         """The earliest that the next frame is likely to begin."""
         return self.begin_ms + self.period_ms - self._jitter_ms
 
-    @property
-    def busy_ms(self) -> float:
-        """How much of a period the host usually needs."""
-        return median(self._busy)
-
-    @property
-    def least_spare_ms(self) -> float:
-        """What the heavier frames of late have left of a period."""
-        return sorted(self._spare)[int(len(self._spare) * _PEAK_SHARE)]
-
     def next_look_ms(self, now_ms: float) -> float:
         """When to look for the next mark. The host does not call, since that would cost it time."""
         # Frames may come faster than the rate that is protected.
@@ -67,23 +53,25 @@ class FrameClock:
         return min(max(expected_ms, now_ms + patience_ms), self.marked_ms + STOPPED_MS)
 
     def end(self, at_ms: float, cpu_ms: float) -> None:
-        self._work_ms = min(at_ms - self.begin_ms, cpu_ms - self._cpu_ms)
+        """`cpu_ms` is 0 where it was not read."""
+        if cpu_ms and at_ms > self.begin_ms:
+            self.load.learn_width((cpu_ms - self._cpu_ms) / (at_ms - self.begin_ms))
         self._marked.append(at_ms - self.begin_ms)
         self.end_ms = self.marked_ms = at_ms
-        self._cpu_ms, self.is_open = cpu_ms, False
+        self.is_open = False
 
     def begin(self, at_ms: float, cpu_ms: float, *, disturbed: bool) -> bool | None:
         """Say whether the frame that this closes was late; None if that cannot be told."""
         interval_ms, resumed = at_ms - self.begin_ms, at_ms - self.marked_ms >= STOPPED_MS
         self._stops = self._stops + 1 if interval_ms >= 0.9 * STOPPED_MS else 0
-        tail_cpu_ms = cpu_ms - self._cpu_ms
+        used_ms = cpu_ms - self._cpu_ms
         self.begin_ms = self.marked_ms = at_ms
         self._cpu_ms, self.is_open = cpu_ms, True
         self.count += 1
         if resumed or interval_ms <= 0:
             return None
         self._interval_ms = interval_ms
-        self._weigh(tail_cpu_ms)
+        self.load.weigh(self._marked[-1], used_ms, self.period_ms)
         if self.wants_quiet:
             if not disturbed:
                 self._settle(interval_ms)
@@ -100,13 +88,6 @@ class FrameClock:
                 faster = usual_ms < self.period_ms or not disturbed
                 self._adopt(self._intervals, usual_ms if faster else self.period_ms)
         return late
-
-    def _weigh(self, tail_cpu_ms: float) -> None:
-        self._tails.append(tail_cpu_ms / self._cores)
-        self._busy.append(self._work_ms + self._tails[-1])
-        if self.period_ms:
-            self._spare.append(self.period_ms - self._busy[-1])
-        self.tail_ms = median(self._tails)
 
     def _settle(self, interval_ms: float) -> None:
         self._quiet.append(interval_ms)

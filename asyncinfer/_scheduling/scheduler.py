@@ -92,7 +92,7 @@ class Scheduler:
         return "overlap" if self._level > Level.GAP else "gaps only"
 
     def mark(self, begins: bool, at_ms: float, cpu_ms: float = 0.0) -> None:
-        """`cpu_ms` is the processor time that the host has used so far, on all its threads."""
+        """`cpu_ms` is the processor time that the host has used so far; 0 if unknown."""
         if not begins:
             self.frames.end(at_ms, cpu_ms)
             self._gap_is_used, self._floor_ms = False, 0.0
@@ -186,12 +186,12 @@ class Scheduler:
 
     def _judge(self, frame: _Frame, late: bool) -> None:
         frames = self.frames
-        spare_ms = math.inf if self._on_gpu else frames.least_spare_ms
+        spare_ms = math.inf if self._on_gpu else frames.load.least_spare_ms
         if self.crowding.holds(frames.begin_ms):
             spare_ms = 0.0
         progress_ms = None if frame.ran_dry else frame.progress_ms
         self._governors.current.judge(late, frame.used, progress_ms, spare_ms)
-        self._governors.follow(frames.busy_ms / frames.period_ms)
+        self._governors.follow(frames.load.busy_ms / frames.period_ms)
 
     def _beside_frames(self, task: Task, now_ms: float) -> Grant | Wait | None:
         """None is to wait for the next mark."""
@@ -246,7 +246,7 @@ class Scheduler:
 
     def _gap(self) -> tuple[float, float]:
         frames = self.frames
-        tail_ms = max(frames.tail_ms, self.gpu_tail_ms * self._on_gpu)
+        tail_ms = max(frames.load.tail_ms, self.gpu_tail_ms * self._on_gpu)
         opens_ms, closes_ms = (
             frames.end_ms + min(tail_ms, frames.period_ms * 0.9),
             frames.next_begin_ms,

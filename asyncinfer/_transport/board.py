@@ -12,6 +12,7 @@ MARKS, GPU_TAIL_MS, HOST_CORE = range(3)
 # The worker writes these, on a cache line of their own.
 HEARTBEAT, MODE, PERIOD_MS, LATE_FRAMES, SLICES, COMPUTE_MS, HOST_COPIES = range(8, 15)
 
+FRAMES_PER_END_READING = 16
 MODES = ("no frames", "gaps only", "overlap")
 
 _RING_START, _RING = 16, 512
@@ -28,7 +29,9 @@ class Board:
     def mark(self, at_ms: float) -> None:
         cells, number = self.cells, self.written
         cell = _RING_START + number % _RING * 2
-        cells[cell], cells[cell + 1] = at_ms, process_time() * 1000
+        # Reading this clock makes Linux end a long turn at once, so it is seldom done at an end.
+        is_read = number % 2 == 0 or number // 2 % FRAMES_PER_END_READING == 0
+        cells[cell], cells[cell + 1] = at_ms, process_time() * 1000 if is_read else 0.0
         if number % 2 == 0:
             cells[HOST_CORE] = current_core()
         cells[MARKS] = self.written = number + 1
@@ -37,7 +40,7 @@ class Board:
         return self.cells[MARKS] != self._read
 
     def take_marks(self) -> Iterator[tuple[bool, float, float]]:
-        """Yield for each new mark whether it begins a frame, its time, and the host's CPU time."""
+        """Yield for each new mark whether it begins a frame, its time, and CPU time or 0."""
         written = int(self.cells[MARKS])
         first, self._read = max(self._read, written - _RING // 2), written
         for number in range(first, written):
