@@ -94,10 +94,19 @@ def test_what_was_learnt_under_each_load_is_kept():
     for loop.work_ms in (12, 4) * 3:
         loop.run(400)
     loop.work_ms = 12
-    assert loop.run(400)[0] <= 3 / 400
+    assert loop.run(400)[0] <= 0.01
     loop.work_ms = 4
     loop.run(12)
     assert loop.run(30)[1] > 0.8
+
+
+def test_a_load_that_rises_costs_one_frame_where_narrow_overlap_is_harmless():
+    loop = SimulatedLoop(60, work_ms=4, slowdown=(1.05, 2))
+    loop.saturate()
+    loop.run(200)
+    loop.work_ms = 12
+    loop.run(100)
+    assert loop.late == [200]
 
 
 def test_where_the_gaps_are_as_often_late_overlap_goes_on():

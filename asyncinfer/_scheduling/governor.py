@@ -2,7 +2,7 @@
 
 The levels form a ladder. A late frame steps down, and the level is retried after a pause that
 doubles while retries keep failing at once. But frames are also late for reasons of their own, so a
-level is blamed, and barred for longer, only as far as its record is worse than of those below it.
+level is blamed, and barred for longer, only as far as its record is worse than those below it.
 """
 
 import enum
@@ -12,12 +12,10 @@ from dataclasses import dataclass
 _MEMORY_FRAMES = 1200
 _TOLERATED = 0.002
 """The share of all frames that finding the right level may cost."""
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 8, 2048
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 4, 2048
 _QUICK_FAILURE = 12
 _RUNG_FRAMES = 3
-_WIDE_SPARE_MS = 4.0
-"""Wide overlap can cost a frame a scheduler tick, so it is tried only with that much to spare."""
-_COINCIDENCE = 0.25
+_COINCIDENCE = 0.1
 """Two late frames are put down to a level if chance would less often bring them so close."""
 _SAMPLE_FRAMES, _RESAMPLE_FRAMES = 24, 900
 _TRUST_FRAMES = 30
@@ -51,7 +49,7 @@ class Governor:
     def __init__(self, *, on_gpu: bool) -> None:
         # A GPU has no width to choose, and no priority to shield frames, so it is slow to overlap.
         self._ladder = [level for level in Level if not (on_gpu and level is Level.NARROW)]
-        self._patience = 240 if on_gpu else _SHORTEST_PAUSE
+        self._patience = 240 if on_gpu else 8
         self.forget()
 
     def forget(self) -> None:
@@ -70,7 +68,7 @@ class Governor:
         return self.level is Level.WIDE and proven
 
     def judge(
-        self, late: bool, used: Level | None, progress_ms: float | None, spare_ms: float
+        self, late: bool, used: Level | None, progress_ms: float | None, may_widen: bool
     ) -> None:
         """Take in one frame. `progress_ms` is None if inference ran out of work during it."""
         self._frame += 1
@@ -90,7 +88,7 @@ class Governor:
             record.samples += 1
             record.sampled_at = self._frame
             record.progress_ms += (progress_ms - record.progress_ms) / min(record.samples, 60)
-        self.level = self._choose(spare_ms)
+        self.level = self._choose(may_widen)
 
     def _step_down(self, level: Level) -> None:
         record = self._records[level]
@@ -98,9 +96,10 @@ class Governor:
         record.pause = min(_LONGEST_PAUSE, record.pause * 2) if repeated else _SHORTEST_PAUSE
         record.retry_at = self._frame + record.pause
         if level is Level.WIDE and (narrow := self._records.get(Level.NARROW)):
-            narrow.retry_at = max(narrow.retry_at, self._frame + _SHORTEST_PAUSE // 2)
+            narrow.retry_at = max(narrow.retry_at, self._frame + _SHORTEST_PAUSE)
+            record.retry_at += 2 * _SHORTEST_PAUSE  # Time enough to see a load that has risen.
 
-    def _choose(self, spare_ms: float) -> Level:
+    def _choose(self, may_widen: bool) -> Level:
         allowed = Level.LATE_GAP
         budget = _TOLERATED * sum(record.frames for record in self._records.values())
         for level in self._ladder[1:]:
@@ -108,7 +107,7 @@ class Governor:
             record = self._records[level]
             if budget < 0:
                 record.retry_at = max(record.retry_at, self._frame + 1)
-            if self._frame < record.retry_at or (level is Level.WIDE and spare_ms < _WIDE_SPARE_MS):
+            if self._frame < record.retry_at or (level is Level.WIDE and not may_widen):
                 break
             allowed = level
             if self._frame < record.retry_at + _RUNG_FRAMES:

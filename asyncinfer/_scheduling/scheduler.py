@@ -27,6 +27,10 @@ from .queue import Queue, Task
 FLOOR = 0.05
 """The share of the time that inference gets when frames leave none."""
 
+_WIDE_LOAD, _WIDE_SPARE_MS = 0.6, 4.0
+"""Wide overlap can cost a frame a scheduler tick, and gains little beside a busy host. So it is
+tried only below this load, and if even the heavy frames have that much to spare."""
+
 _SLACK_MS, _STARVED_MS, _MAX_ARREARS_MS = 2.0, 10.0, 5000.0
 _TINY_SHARE = 0.02  # Of a period, for all tiny jobs together.
 _MAX_IN_FLIGHT_MS = 8.0
@@ -186,12 +190,12 @@ class Scheduler:
 
     def _judge(self, frame: _Frame, late: bool) -> None:
         frames = self.frames
-        spare_ms = math.inf if self._on_gpu else frames.load.least_spare_ms
-        if self.crowding.holds(frames.begin_ms):
-            spare_ms = 0.0
+        load = frames.load.busy_ms / frames.period_ms
+        has_room = load < _WIDE_LOAD and frames.load.least_spare_ms >= _WIDE_SPARE_MS
+        may_widen = self._on_gpu or (has_room and not self.crowding.holds(frames.begin_ms))
         progress_ms = None if frame.ran_dry else frame.progress_ms
-        self._governors.current.judge(late, frame.used, progress_ms, spare_ms)
-        self._governors.follow(frames.load.busy_ms / frames.period_ms)
+        self._governors.current.judge(late, frame.used, progress_ms, may_widen)
+        self._governors.follow(load)
 
     def _beside_frames(self, task: Task, now_ms: float) -> Grant | Wait | None:
         """None is to wait for the next mark."""
