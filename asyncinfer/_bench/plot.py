@@ -97,9 +97,8 @@ def _timeline(axis: Any, timeline: Timeline, last_frame: int) -> None:
             bars.setdefault(label, []).append((span.start_ms - low, span.end_ms - span.start_ms))
     for index, (label, spans) in enumerate(bars.items()):
         colour = _STYLES["asyncinfer"][0] if "slices" in label else "#999999"
-        axis.broken_barh(
-            spans, (index - 0.4, 0.8), facecolor=colour, edgecolor="white", linewidth=0.6
-        )
+        edge = "white" if "slices" in label else colour  # A copy is thinner than its edge.
+        axis.broken_barh(spans, (index - 0.4, 0.8), facecolor=colour, edgecolor=edge, linewidth=0.6)
     axis.set_yticks(np.arange(len(bars)), list(bars))
     axis.set(xlim=(0, high - low), xlabel="ms")
     axis.set_title("a few of asyncinfer's frames in that scene", fontsize=11)
