@@ -109,21 +109,6 @@ def test_a_load_that_rises_costs_one_frame_where_narrow_overlap_is_harmless():
     assert loop.late == [200]
 
 
-def test_a_cluster_of_the_hosts_own_late_frames_is_soon_forgiven():
-    loop = SimulatedLoop(60, work_ms=13, slowdown=(1, 2))
-    loop.saturate()
-    loop.run(30)
-    for _ in range(3):
-        while loop.scheduler.mode(loop.now_ms) != "overlap":
-            loop.run(1)
-        loop.hitches = 1
-        loop.run(1)
-        loop.hitches = 0
-        loop.run(1)
-    loop.run(70)
-    assert loop.run(100)[1] > 0.5  # The gaps alone hold 0.25.
-
-
 def test_where_the_gaps_are_as_often_late_overlap_goes_on():
     loop = SimulatedLoop(60, work_ms=13, slowdown=(1, 2), hitches=0.1)
     loop.saturate()

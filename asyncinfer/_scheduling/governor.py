@@ -1,8 +1,8 @@
 """How much of a frame inference may use, learnt from which frames come late.
 
-The levels form a ladder. A late frame steps down, and the level is retried after a pause. Frames
-are also late for reasons of their own, often several in a row. So the pause grows only while the
-level's record is worse than those below it, and what chance explains does not step down at all.
+The levels form a ladder. A late frame steps down, and the level is retried after a pause that
+doubles while retries keep failing at once. But frames are also late for reasons of their own, so a
+level is blamed, and barred for longer, only as far as its record is worse than those below it.
 """
 
 import enum
@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 _MEMORY_FRAMES = 1200
 _TOLERATED = 0.002
-"""The share of its frames that a level may make late."""
+"""The share of all frames that finding the right level may cost."""
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 4, 2048
-_PAUSE_GROWTH = 4
+_QUICK_FAILURE = 12
 _RUNG_FRAMES = 3
 _COINCIDENCE = 0.1
 """Two late frames are put down to a level if chance would less often bring them so close."""
@@ -80,10 +80,8 @@ class Governor:
         record.late += late
         record.streak += 1
         if late and used:
-            if self._excess(used) > _TOLERATED * record.frames:
-                self._step_down(used, min(_LONGEST_PAUSE, record.pause * _PAUSE_GROWTH))
-            elif record.streak * self._chance(used) < _COINCIDENCE:
-                self._step_down(used, _SHORTEST_PAUSE)
+            if record.streak * self._chance(used) < _COINCIDENCE:
+                self._step_down(used)
             record.streak = 0
         elif progress_ms is not None:
             record = self._records[self.level]
@@ -92,17 +90,23 @@ class Governor:
             record.progress_ms += (progress_ms - record.progress_ms) / min(record.samples, 60)
         self.level = self._choose(may_widen)
 
-    def _step_down(self, level: Level, pause: int) -> None:
+    def _step_down(self, level: Level) -> None:
         record = self._records[level]
-        record.pause, record.retry_at = pause, self._frame + pause
+        repeated = record.streak < _QUICK_FAILURE and self._excess(level) > 0
+        record.pause = min(_LONGEST_PAUSE, record.pause * 2) if repeated else _SHORTEST_PAUSE
+        record.retry_at = self._frame + record.pause
         if level is Level.WIDE and (narrow := self._records.get(Level.NARROW)):
             narrow.retry_at = max(narrow.retry_at, self._frame + _SHORTEST_PAUSE)
             record.retry_at += 2 * _SHORTEST_PAUSE  # Time enough to see a load that has risen.
 
     def _choose(self, may_widen: bool) -> Level:
         allowed = Level.LATE_GAP
+        budget = _TOLERATED * sum(record.frames for record in self._records.values())
         for level in self._ladder[1:]:
+            budget -= max(0.0, self._excess(level))
             record = self._records[level]
+            if budget < 0:
+                record.retry_at = max(record.retry_at, self._frame + 1)
             if self._frame < record.retry_at or (level is Level.WIDE and not may_widen):
                 break
             allowed = level
