@@ -73,10 +73,12 @@ class Planner:
         shapes: Any = {
             spec.name: spec.shape for spec in entry.signature.inputs if not spec.optional
         }
-        made_up = (made_up_feeds(entry.signature, shapes, fill) for fill in (1, 0))
-        for self._feeds in made_up if feeds is None else [feeds]:
-            self._expected = dict(self._feeds)
+        for fill in (1, 0) if feeds is None else (0,):  # As an index, 1 may be out of range.
             with suppress(Exception):
+                self._feeds = (
+                    made_up_feeds(entry.signature, shapes, fill) if feeds is None else feeds
+                )
+                self._expected = dict(self._feeds)
                 with bench.limited(_MADE_UP_RUN_LIMIT_S if feeds is None else _RUN_LIMIT_S):
                     bench.time(self._whole, self._expected)
                 break
