@@ -123,17 +123,20 @@ class Governor:
                 return level
         return max(widths, key=lambda level: widths[level].progress_ms)
 
+    def _below(self, level: Level) -> tuple[float, float]:
+        """The late frames at the levels below, and all their frames, at least one."""
+        below = [record for at, record in self._records.items() if at < level]
+        return sum(r.late for r in below), max(1.0, sum(r.frames for r in below))
+
     def _chance(self, level: Level) -> float:
         """How often frames are late at the levels below, at the least."""
-        below = [record for at, record in self._records.items() if at < level]
-        late, frames = sum(r.late for r in below), sum(r.frames for r in below)
-        return max(0.0, late - math.sqrt(late)) / max(1.0, frames)
+        late, frames = self._below(level)
+        return max(0.0, late - math.sqrt(late)) / frames
 
     def _excess(self, level: Level) -> float:
         """Late frames at `level` beyond what the levels below predict, less one standard error."""
-        own, below = self._records[level], [r for at, r in self._records.items() if at < level]
-        weight = own.frames / max(1.0, sum(record.frames for record in below))
-        late_below = sum(record.late for record in below)
+        own, (late_below, frames_below) = self._records[level], self._below(level)
+        weight = own.frames / frames_below
         # A short record with no late frame does not show that there are none.
         return own.late - weight * late_below - math.sqrt(own.late + weight**2 * (late_below + 1))
 

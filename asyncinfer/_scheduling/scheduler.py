@@ -48,6 +48,11 @@ class Grant(NamedTuple):
     polite: bool
     """Run at the lowest priority, so that the host pre-empts it."""
 
+    @property
+    def usual_ms(self) -> float:
+        """What its slices take on all threads. Ask before the task moves on."""
+        return sum(self.task.costs.wide_ms[self.task.next : self.task.next + self.slices])
+
 
 class Wait(NamedTuple):
     until_ms: float
@@ -143,7 +148,7 @@ class Scheduler:
         task, count, form, _ = grant
         if took_ms is None:
             return
-        usual_ms = sum(task.costs.wide_ms[task.next : task.next + count])
+        usual_ms = grant.usual_ms
         # Wide slices that meet frames wait for the host, which says nothing of their cost in a gap.
         if form is not Form.WHOLE and self._running is not Level.WIDE:
             task.costs.learn(form, task.next, count, took_ms)
@@ -157,9 +162,7 @@ class Scheduler:
 
     def watch(self, grant: Grant, began_ms: float, now_ms: float) -> bool:
         """Look at a run that is taking long. Say whether to abandon it, and redo it in slices."""
-        task = grant.task
-        usual_ms = sum(task.costs.wide_ms[task.next : task.next + grant.slices])
-        is_starved = now_ms - began_ms > usual_ms / FLOOR / 2 + 2 * self.frames.period_ms
+        is_starved = now_ms - began_ms > grant.usual_ms / FLOOR / 2 + 2 * self.frames.period_ms
         if grant.polite and is_starved:
             self.crowding.starved(began_ms, now_ms)
         if grant.form is not Form.WHOLE or not self.frames.is_running(now_ms) or self._hurried:
