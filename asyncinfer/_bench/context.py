@@ -14,9 +14,11 @@ class NoContext(Exception):
 class Context:
     """GL 3.3 core, or GLES 3, current on the calling thread until closed."""
 
-    def __init__(self, window: tuple[int, int] | None = None, *, gles: bool = False) -> None:
+    def __init__(
+        self, window: tuple[int, int] | None = None, *, gles: bool = False, vsync: bool = False
+    ) -> None:
         self.window: Any = None
-        self.is_visible = window is not None
+        self.is_visible, self.has_vsync = window is not None, vsync
         try:
             if window is None and sys.platform == "linux":
                 self._open_egl(gles)
@@ -63,7 +65,7 @@ class Context:
         glfw.window_hint(glfw.VISIBLE, self.is_visible)
         self.window = glfw.create_window(*size, "asyncinfer", None, None)
         glfw.make_context_current(self.window)
-        glfw.swap_interval(0)
+        glfw.swap_interval(int(self.has_vsync))
 
     def _open_egl(self, gles: bool) -> None:
         from OpenGL import EGL

@@ -1,81 +1,127 @@
-"""Running a strategy beside a scene at a fixed refresh rate, and summing up what happened."""
+"""Running strategies beside a scene, in turns, at a fixed refresh rate.
+
+A round gives every strategy one turn on the same frames, between two turns with no inference.
+If those two disagree the machine has changed speed, and the round is run again.
+"""
 
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from statistics import median
 
-import numpy as np
 import psutil
 
 from .._vocabulary import now_ms
 from .scene import Scene
-from .strategies import FixedLayers, Strategy
+from .strategies import Strategy
 
-TURN_S = 1.0
-HOLDS_WITHIN = 1.0
-"""A strategy holds frames if it is within this many points of no inference."""
-_REST_S = 0.06  # ORT's default pools spin for 38 ms after a run.
-
-
-@dataclass(frozen=True)
-class Figures:
-    strategy: str
-    late_percent: float
-    p50_ms: float
-    p99_ms: float
-    max_ms: float
-    host_p50_ms: float
-    host_p99_ms: float
-    """Render-thread time inside the strategy's own calls, per frame."""
-    per_second: float
-    age_ms: float | None
-    cpu_percent: float
-    gpu_percent: float | None
-    frame_ms: list[float] = field(repr=False)
+_DRIFT = 0.07
+_REPEATS = 0.3
+"""The most rounds that are run again, as a share of those asked for. It bounds the run's time."""
 
 
 @dataclass
-class _Tally:
-    frame_ms: list[float] = field(default_factory=list)
+class Turn:
+    work_ms: list[float] = field(default_factory=list)
+    """For each frame, from when it could begin until it was drawn."""
+    late: list[bool] = field(default_factory=list)
     host_ms: list[float] = field(default_factory=list)
-    cpu_percent: list[float] = field(default_factory=list)
-    gpu_percent: list[float] = field(default_factory=list)
-    inferences: float = 0.0
-    seconds: float = 0.0
+    ages_ms: list[float] = field(default_factory=list)
+    per_second: float = 0.0
+    cpu_percent: float = 0.0
+    gpu_percent: float | None = None
 
 
-def compare(
-    scene: Scene,
-    strategies: Sequence[Strategy],
-    period_ms: float,
-    seconds: float,
-    on_turn: Callable[[float], None] = lambda share: None,
-    gpu_percent: Callable[[], float] | None = None,
-) -> list[Figures]:
-    """Give each strategy `seconds` beside the scene, in turns, so that noise falls on all alike."""
-    tallies = [_Tally() for _ in strategies]
-    rounds = math.ceil(seconds / TURN_S)
-    for strategy in strategies:
-        strategy.ages_ms.clear()
-    for turn in range(rounds):
-        scene.calibrate()
-        for index in np.roll(range(len(strategies)), turn):
-            _take_turn(
-                scene, strategies[index], period_ms, seconds / rounds, tallies[index], gpu_percent
-            )
-            on_turn(1 / rounds / len(strategies))
-            time.sleep(_REST_S)
-    rows = [_figures(s, tally, period_ms) for s, tally in zip(strategies, tallies, strict=True)]
-    counts = [row for row, s in zip(rows, strategies, strict=True) if isinstance(s, FixedLayers)]
-    limit = rows[0].late_percent + HOLDS_WITHIN
-    best = min(counts, key=lambda r: (max(r.late_percent, limit), -r.per_second), default=None)
-    return [row for row in rows if row is best or not any(row is other for other in counts)]
+@dataclass
+class Rounds:
+    turns: dict[str, list[Turn]]
+    """By strategy, with no inference first. Turns at one index are of one round."""
+    repeated: int = 0
 
 
-def warm_up(scene: Scene, strategy: Strategy, period_ms: float, seconds: float) -> None:
-    """An untimed turn. The baselines make their sessions up front, and asyncinfer on first use."""
-    _take_turn(scene, strategy, period_ms, seconds, _Tally(), None)
+@dataclass(frozen=True)
+class Harness:
+    period_ms: float
+    turn_s: float
+    swap: Callable[[], None] | None = None
+    """Waits for the display's refresh. Without it the loop sleeps until the next is due."""
+    gpu_percent: Callable[[], float] | None = None
+
+    def compare(
+        self, scene: Scene, rivals: Sequence[Strategy], count: int, on_round: Callable[[], None]
+    ) -> Rounds:
+        nothing = Strategy()
+        rounds = Rounds({strategy.name: [] for strategy in (nothing, *rivals)})
+        opening = None
+        while (number := len(rounds.turns[nothing.name])) < count:
+            if opening is None:
+                scene.calibrate()
+                opening = scene.speed(number, self.take_turn(scene, nothing, number).work_ms)
+            first = number % len(rivals)
+            order = *rivals[first:], *rivals[:first], nothing
+            turns = {strategy.name: self.take_turn(scene, strategy, number) for strategy in order}
+            closing = scene.speed(number, turns[nothing.name].work_ms)
+            has_drifted = abs(closing / opening - 1) > _DRIFT
+            opening = None if has_drifted or abs(closing - 1) > _DRIFT else closing
+            if has_drifted and rounds.repeated < _REPEATS * count:
+                rounds.repeated += 1
+                continue
+            for name, turn in turns.items():
+                rounds.turns[name].append(turn)
+            on_round()
+        return rounds
+
+    def take_turn(self, scene: Scene, strategy: Strategy, number: int) -> Turn:
+        """A frame is late if it has not been drawn by the refresh after the one it began at."""
+        turn, period_ms, frames = Turn(), self.period_ms, scene.frames(number)
+        psutil.cpu_percent()
+        due_ms = self._wait(now_ms())
+        strategy.start()
+        counted_from_ms, until_ms, per_second = math.inf, math.inf, None
+        while per_second is None:
+            frame = next(frames)
+            if frame.is_counted and counted_from_ms == math.inf:
+                counted_from_ms, until_ms = due_ms, due_ms + self.turn_s * 1000
+            woke_ms = now_ms()
+            strategy.begin_frame()
+            opened_ms = now_ms()
+            scene.update_and_draw(frame)
+            drawn_ms = now_ms()
+            strategy.end_frame()
+            host_ms = opened_ms - woke_ms + now_ms() - drawn_ms
+            scene.present()
+            work_ms = now_ms() - due_ms
+            following_ms = self._wait(due_ms + period_ms * math.ceil(work_ms / period_ms))
+            if counted_from_ms <= due_ms < until_ms - period_ms / 2:
+                turn.work_ms.append(work_ms)
+                turn.late.append(following_ms - due_ms > 1.5 * period_ms)
+                turn.host_ms.append(host_ms)
+            due_ms = following_ms
+            if due_ms >= until_ms - period_ms / 2:
+                per_second = strategy.per_second(min(until_ms, due_ms))
+        turn.per_second, turn.ages_ms = per_second, strategy.ages_ms
+        turn.cpu_percent = psutil.cpu_percent()
+        turn.gpu_percent = self.gpu_percent() if self.gpu_percent else None
+        strategy.stop()
+        return turn
+
+    def _wait(self, due_ms: float) -> float:
+        """Give the time at which the next frame could begin."""
+        if self.swap:
+            self.swap()
+            return now_ms()
+        time.sleep(max(0.0, due_ms - now_ms()) / 1000)
+        return due_ms
+
+
+def refresh_period_ms(swap: Callable[[], None]) -> float:
+    intervals_ms = []
+    for _ in range(40):
+        began_ms = now_ms()
+        swap()
+        intervals_ms.append(now_ms() - began_ms)
+    return median(intervals_ms)
 
 
 def gpu_meter(device: str) -> Callable[[], float] | None:
@@ -87,53 +133,3 @@ def gpu_meter(device: str) -> Callable[[], float] | None:
     pynvml.nvmlInit()
     handle = pynvml.nvmlDeviceGetHandleByIndex(int(device.removeprefix("cuda:")))
     return lambda: float(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
-
-
-def _take_turn(
-    scene: Scene,
-    strategy: Strategy,
-    period_ms: float,
-    seconds: float,
-    tally: _Tally,
-    gpu_percent: Callable[[], float] | None,
-) -> None:
-    """A frame is due at a refresh, and late if it has not been drawn by the next."""
-    psutil.cpu_percent()
-    strategy.start()
-    began = due = now_ms()
-    while due < began + seconds * 1000 - 1e-3:
-        time.sleep(max(0.0, due - now_ms()) / 1000)
-        woke = now_ms()
-        strategy.begin_frame()
-        opened = now_ms()
-        scene.update_and_draw(len(tally.frame_ms))
-        drawn = now_ms()
-        strategy.end_frame()
-        tally.host_ms.append(opened - woke + now_ms() - drawn)
-        scene.present()
-        tally.frame_ms.append(now_ms() - due)
-        due += period_ms * math.ceil(tally.frame_ms[-1] / period_ms)
-    time.sleep(max(0.0, due - now_ms()) / 1000)
-    tally.seconds += (now_ms() - began) / 1000
-    tally.cpu_percent.append(psutil.cpu_percent())
-    if gpu_percent:
-        tally.gpu_percent.append(gpu_percent())
-    tally.inferences += strategy.stop()
-
-
-def _figures(strategy: Strategy, tally: _Tally, period_ms: float) -> Figures:
-    frames = np.array(tally.frame_ms)
-    return Figures(
-        strategy=strategy.name,
-        late_percent=float(np.mean(frames > period_ms) * 100),
-        p50_ms=float(np.percentile(frames, 50)),
-        p99_ms=float(np.percentile(frames, 99)),
-        max_ms=float(frames.max()),
-        host_p50_ms=float(np.percentile(tally.host_ms, 50)),
-        host_p99_ms=float(np.percentile(tally.host_ms, 99)),
-        per_second=tally.inferences / tally.seconds,
-        age_ms=float(np.median(strategy.ages_ms)) if strategy.ages_ms else None,
-        cpu_percent=float(np.mean(tally.cpu_percent)),
-        gpu_percent=float(np.mean(tally.gpu_percent)) if tally.gpu_percent else None,
-        frame_ms=[round(ms, 2) for ms in tally.frame_ms],
-    )

@@ -66,13 +66,14 @@ class _Net:
 
     def head(self, x: str, height: int, width: int) -> str:
         y = self.conv(x, _ANCHORS * _VALUES, silu=False)
-        y = self.op("Reshape", y, self.constant(np.array([1, _ANCHORS, _VALUES, height, width])))
+        grid = (height, width) if height else (-1, 1)
+        y = self.op("Reshape", y, self.constant(np.array([1, _ANCHORS, _VALUES, *grid])))
         y = self.op("Sigmoid", self.op("Transpose", y, perm=[0, 1, 3, 4, 2]))
         return self.op("Reshape", y, self.constant(np.array([1, -1, _VALUES])))
 
 
 def detector(width: int = 640, height: int = 640) -> bytes:
-    """Both sizes must be multiples of 32."""
+    """Both sizes must be multiples of 32. With 0 for both, it takes any such size."""
     net = _Net()
     x = net.c3(net.conv(net.conv("images", 32, 6, 2), 64, 3, 2), 64, 1)
     p3 = net.c3(net.conv(x, 128, 3, 2), 128, 2)
@@ -86,11 +87,12 @@ def detector(width: int = 640, height: int = 640) -> bytes:
     heads = [net.head(x, height // stride, width // stride) for stride, x in levels.items()]
     net.nodes.append(helper.make_node("Concat", heads, ["detections"], name="detections", axis=1))
     boxes = sum(_ANCHORS * (height // stride) * (width // stride) for stride in levels)
+    declare = helper.make_tensor_value_info
     graph = helper.make_graph(
         net.nodes,
         "yolov5s-shaped",
-        [helper.make_tensor_value_info("images", TensorProto.FLOAT, [1, 3, height, width])],
-        [helper.make_tensor_value_info("detections", TensorProto.FLOAT, [1, boxes, _VALUES])],
+        [declare("images", TensorProto.FLOAT, [1, 3, height or "height", width or "width"])],
+        [declare("detections", TensorProto.FLOAT, [1, boxes or "boxes", _VALUES])],
         net.weights,
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)

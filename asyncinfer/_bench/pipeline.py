@@ -1,5 +1,7 @@
 """Strategies for the whole pipeline: render, capture, infer and upload."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,26 +11,30 @@ from PIL import Image
 from .. import Model, Runtime, gl
 from .._vocabulary import now_ms
 from ..gl._fitting import ImageInput
+from .process import SPAWN, IdleProcess
 from .scene import Renderer
-from .strategies import Asyncinfer, Blocking, Strategy, Thread
+from .strategies import Asyncinfer, Blocking, Result, Strategy, Thread, WholeRuns
 from .subject import Subject
 
+_OVERLAY_SIDE = 256
 
-def lineup(runtime: Runtime, model: Model, subject: Subject, renderer: Renderer) -> list[Strategy]:
+
+def lineup(
+    runtime: Runtime, model: Model, subject: Subject, renderer: Renderer, processes: list[str]
+) -> Iterator[Strategy]:
     assert model.inputs is not None
-    shape = next((a.shape for a in subject.feeds.values() if a.ndim in (3, 4)), (0, 0, 0))
+    shape = next((a.shape for a in subject.feeds(0).values() if a.ndim in (3, 4)), (0, 0, 0))
     size = shape[:-3:-1] if shape[-3] <= 4 else shape[-2:-4:-1]
     image = ImageInput.read(model.inputs, None, size, None)
-    plain = _Plain(renderer, image)
-    return [
-        Strategy(),
-        _Blocking(subject, plain),
-        _Thread(subject, plain),
-        _Asyncinfer(runtime, model, subject, renderer, image),
-    ]
+    plain = _Plain(renderer)
+    yield _Blocking(subject, plain, _Mailbox.of(renderer.size, image))
+    yield _Thread(subject, plain, _Mailbox.of(renderer.size, image))
+    for name in processes:
+        yield _IdleProcess(name, subject, plain, _Mailbox.of(renderer.size, image))
+    yield _Asyncinfer(runtime, model, subject, renderer, image)
 
 
-def to_tensor(pixels: bytes, size: tuple[int, int], image: ImageInput) -> NDArray[Any]:
+def to_tensor(pixels: Any, size: tuple[int, int], image: ImageInput) -> NDArray[Any]:
     """What a program without `Capture` does on the CPU."""
     frame = Image.frombuffer("RGBX", size, pixels, "raw", "RGBX", 0, 1)
     small = frame.resize((image.width, image.height), Image.Resampling.BILINEAR)
@@ -43,28 +49,61 @@ def _scale(image: ImageInput) -> float:
 
 
 def _overlay(output: Any) -> NDArray[np.float32]:
-    """Any model's output, as a square picture of up to 256 by 256."""
+    """Any model's output, as a small square picture."""
     values = np.ravel(output)
-    side = min(256, int(values.size**0.5))
+    side = min(_OVERLAY_SIDE, int(values.size**0.5))
     return np.asarray(values[: side * side].reshape(side, side), np.float32)
+
+
+@dataclass(frozen=True)
+class _Mailbox:
+    """Shared memory between the loop and whatever runs the model, which also does the resizing."""
+
+    size: tuple[int, int]
+    image: ImageInput
+    pixels: Any
+    overlay: Any
+    read_ms: Any
+    """When the pixels were read; 0 once they are taken, and the loop is to read the next."""
+    side: Any
+
+    @classmethod
+    def of(cls, size: tuple[int, int], image: ImageInput) -> "_Mailbox":
+        pixels, overlay = (
+            SPAWN.RawArray("B", 4 * n) for n in (size[0] * size[1], _OVERLAY_SIDE**2)
+        )
+        return cls(size, image, pixels, overlay, SPAWN.RawValue("d"), SPAWN.RawValue("i"))
+
+    @property
+    def picture(self) -> NDArray[np.float32]:
+        return np.ndarray((self.side.value,) * 2, np.float32, self.overlay)
+
+    def infer(self, session: Any, subject: Subject, number: int) -> float:
+        read_ms = self.read_ms.value or now_ms()  # It does not wait for a frame that is new.
+        tensor = to_tensor(self.pixels, self.size, self.image)
+        self.read_ms.value = 0
+        picture = _overlay(session.run(None, subject.feeds(number) | {self.image.name: tensor})[0])
+        self.side.value = len(picture)
+        self.picture[:] = picture
+        return float(read_ms)
 
 
 class _Plain:
     """Synchronous reads and uploads."""
 
-    def __init__(self, renderer: Renderer, image: ImageInput) -> None:
-        self._gl, self._size, self._image = renderer.gl, renderer.size, image
+    def __init__(self, renderer: Renderer) -> None:
+        self._gl = renderer.gl
         self._texture = self._gl.glGenTextures(1)
         self._shape: tuple[int, ...] = ()
 
-    def read(self) -> Any:
-        return self._gl.glReadPixels(0, 0, *self._size, self._gl.GL_RGBA, self._gl.GL_UNSIGNED_BYTE)
+    def read(self, box: _Mailbox) -> None:
+        if not box.read_ms.value:
+            api, began_ms = self._gl, now_ms()
+            api.glReadPixels(0, 0, *box.size, api.GL_RGBA, api.GL_UNSIGNED_BYTE, box.pixels)
+            box.read_ms.value = began_ms
 
-    def feeds(self, pixels: bytes) -> dict[str, Any]:
-        return {self._image.name: to_tensor(pixels, self._size, self._image)}
-
-    def show(self, output: Any) -> None:
-        api, picture = self._gl, _overlay(output)
+    def show(self, box: _Mailbox) -> None:
+        api, picture = self._gl, box.picture
         api.glBindTexture(api.GL_TEXTURE_2D, self._texture)
         source = api.GL_RED, api.GL_FLOAT, picture
         if picture.shape == self._shape:
@@ -75,35 +114,47 @@ class _Plain:
 
 
 class _Blocking(Blocking):
-    def __init__(self, subject: Subject, plain: _Plain) -> None:
+    def __init__(self, subject: Subject, plain: _Plain, box: _Mailbox) -> None:
         super().__init__(subject)
-        self._plain = plain
+        self._plain, self._box = plain, box
 
-    def _infer(self) -> None:
-        feeds = self._feeds | self._plain.feeds(self._plain.read())
-        self._plain.show(self._session.run(None, feeds)[0])
+    def _infer(self, number: int) -> None:
+        self._plain.read(self._box)
+        self._box.infer(self._session, self.subject, number)
+        self._plain.show(self._box)
 
 
-class _Thread(Thread):
-    """The render thread reads one frame ahead of the thread, which does the resizing."""
+class _ReadsAhead(WholeRuns):
+    """The loop reads a frame whenever the one before has been taken."""
 
-    def __init__(self, subject: Subject, plain: _Plain) -> None:
-        super().__init__(subject)
-        self._plain, self._output = plain, None
-        self._pixels, self._is_fresh = plain.read(), False
-        self._read_ms = now_ms()
+    _plain: _Plain
+    _box: _Mailbox
+
+    def start(self) -> None:
+        self._box.read_ms.value = 0
+        super().start()
 
     def end_frame(self) -> None:
-        if not self._is_fresh:
-            self._pixels, self._read_ms, self._is_fresh = self._plain.read(), now_ms(), True
-        if self._finished:
-            self._plain.show(self._output)
-        super().end_frame()
+        self._plain.read(self._box)
 
-    def _infer(self) -> float:
-        pixels, read_ms, self._is_fresh = self._pixels, self._read_ms, False
-        self._output = self._session.run(None, self._feeds | self._plain.feeds(pixels))[0]
-        return read_ms
+    def deliver(self, result: Result) -> None:
+        self._plain.show(self._box)
+        super().deliver(result)
+
+
+class _Thread(_ReadsAhead, Thread):
+    def __init__(self, subject: Subject, plain: _Plain, box: _Mailbox) -> None:
+        Thread.__init__(self, subject)
+        self._plain, self._box = plain, box
+
+    def _infer(self, number: int) -> float:
+        return self._box.infer(self._session, self.subject, number)
+
+
+class _IdleProcess(_ReadsAhead, IdleProcess):
+    def __init__(self, name: str, subject: Subject, plain: _Plain, box: _Mailbox) -> None:
+        IdleProcess.__init__(self, name, subject, box.infer)
+        self._plain, self._box = plain, box
 
 
 class _Asyncinfer(Asyncinfer):
@@ -117,22 +168,23 @@ class _Asyncinfer(Asyncinfer):
     ) -> None:
         super().__init__(runtime, model, subject)
         self._size = renderer.size
-        self._others = {name: value for name, value in subject.feeds.items() if name != image.name}
+        self._others = {
+            name: value for name, value in subject.feeds(0).items() if name != image.name
+        }
         self._capture = gl.Capture(
             self._stream, fit="stretch", scale=_scale(image), size=(image.width, image.height)
         )
         self._upload = gl.Upload()
 
-    def begin_frame(self) -> None:
-        self._runtime.begin_frame()
-        if job := self._poll():
-            result = job.result()
+    def _exchange(self) -> None:
+        if job := self._stream.poll():
+            result = self._take(job)
             output = next(iter(result.values())) if isinstance(result, dict) else result
             self._upload.write(_overlay(output), borrow=True)
         self._upload.poll()
 
     def end_frame(self) -> None:
-        self._capture.request(size=self._size, tag=now_ms(), inputs=self._others)
+        self._capture.request(size=self._size, tag=(0, now_ms()), inputs=self._others)
         self._runtime.end_frame()
 
     def close(self) -> None:

@@ -7,14 +7,17 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from .. import Timeline
-from .harness import Figures
+from .figures import Figures, summarise
+from .harness import Rounds
 
 _STYLES = {
     "no inference": ("#777777", "x"),
     "blocking call": ("#CC3311", "v"),
     "thread": ("#EE7733", "^"),
     "thread, one ORT thread": ("#DDAA33", "<"),
-    "low-priority process": ("#AA3377", "D"),
+    "idle process": ("#AA3377", "D"),
+    "idle process, one thread": ("#228833", "P"),
+    "idle process, spinning": ("#EE99AA", "d"),
     "fixed layers a frame": ("#009988", "s"),
     "asyncinfer": ("#0055CC", "o"),
 }
@@ -25,10 +28,11 @@ _TIMELINE_FRAMES = 7
 def draw(
     path: Path,
     setting: dict[str, Any],
-    results: dict[str, list[Figures]],
+    scenes: dict[str, Rounds],
     timeline: Timeline,
     last_frames: dict[str, int],
 ) -> None:
+    results = {scene: summarise(rounds) for scene, rounds in scenes.items()}
     figure = Figure(figsize=(11, 8.5), layout="constrained")
     title = "{model} ({whole_ms:.0f} ms on {device}) beside a {fps:g} Hz loop; {machine}"
     figure.suptitle(title.format(**setting), parse_math=False)
@@ -51,7 +55,8 @@ def _trade_offs(figure: Any, results: dict[str, list[Figures]]) -> None:
         for row in rows:
             colour, marker = _STYLES[_kind(row)]
             size = 90 if row.strategy == "asyncinfer" else 40
-            point = row.per_second, row.late_percent
+            point, margins = zip(row.per_second, row.late_percent, strict=True)
+            axis.errorbar(*point, *margins[::-1], color=colour, linewidth=0.8)
             axis.scatter(
                 *point, size, colour, marker=marker, label=_kind(row), clip_on=False, zorder=3
             )
@@ -61,7 +66,7 @@ def _trade_offs(figure: Any, results: dict[str, list[Figures]]) -> None:
         axis.grid(alpha=0.25)
     axes[0].set_ylabel("late frames, %")
     handles, labels = axes[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside upper center", ncols=7, frameon=False, fontsize=9)
+    figure.legend(handles, labels, loc="outside upper center", ncols=5, frameon=False, fontsize=9)
 
 
 def _frame_times(figure: Any, scene: str, rows: list[Figures], period_ms: float) -> None:
@@ -93,11 +98,11 @@ def _timeline(axis: Any, timeline: Timeline, last_frame: int) -> None:
         if low <= span.end_ms and span.start_ms <= high and not span.track.startswith("jobs"):
             label = "frame's own work" if span.track == "frames" else span.name
             if span.track.startswith("model"):
-                label = "slices on half the cores" if "narrow" in span.name else "slices"
+                label = "inference"
             bars.setdefault(label, []).append((span.start_ms - low, span.end_ms - span.start_ms))
     for index, (label, spans) in enumerate(bars.items()):
-        colour = _STYLES["asyncinfer"][0] if "slices" in label else "#999999"
-        edge = "white" if "slices" in label else colour  # A copy is thinner than its edge.
+        colour = _STYLES["asyncinfer"][0] if label == "inference" else "#999999"
+        edge = "white" if label == "inference" else colour  # A copy is thinner than its edge.
         axis.broken_barh(spans, (index - 0.4, 0.8), facecolor=colour, edgecolor=edge, linewidth=0.6)
     axis.set_yticks(np.arange(len(bars)), list(bars))
     axis.set(xlim=(0, high - low), xlabel="ms")

@@ -1,11 +1,12 @@
 """A stand-in for a game: Python logic, then real drawing, each a fixed amount of work."""
 
+import itertools
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._vocabulary import now_ms
 from .context import Context
@@ -42,6 +43,10 @@ class Load:
     drawing: float
     burst: float = 1.0
     """Now and then, a few frames take this many times as long."""
+    spread: float = 0.0
+    """Each frame takes up to this share more or less."""
+    spell: int = 0
+    """So many frames that are late whatever else runs open each turn, and are not counted."""
 
 
 LOADS = {
@@ -51,8 +56,18 @@ LOADS = {
     "tight": Load(0.425, 0.425),
     "logic": Load(0.55, 0),
     "bursty": Load(0.15, 0.15, burst=2.5),
+    "varied": Load(0.275, 0.275, spread=0.5),
+    "spell": Load(0.35, 0.35, spell=20),
+    "shapes": Load(0.25, 0.25),
     "gpu-bound": Load(0.05, 0.70),
 }
+_SPELL_LOAD = 1.25
+
+
+class Frame(NamedTuple):
+    number: int
+    scale: float
+    is_counted: bool
 
 
 class Renderer:
@@ -99,38 +114,49 @@ class Renderer:
                 0, 0, *self.size, 0, 0, *self.size, gl.GL_COLOR_BUFFER_BIT, gl.GL_NEAREST
             )
             gl.glBindFramebuffer(gl.GL_DRAW_FRAMEBUFFER, self.framebuffer)
-            self._context.swap()
+            if not self._context.has_vsync:  # Otherwise the swap is the loop's wait.
+                self._context.swap()
         gl.glFinish()
 
 
 class Scene:
     def __init__(self, name: str, period_ms: float, renderer: Renderer | None) -> None:
-        load = LOADS[name]
-        self.name, self._burst = name, load.burst
+        self._load = load = LOADS[name]
         self._renderer = renderer if load.drawing else None
-        self.work_ms = (load.logic + load.drawing) * period_ms * load.burst
-        self._load, self._period_ms = load, period_ms
+        self._period_ms, self._usual_ms = period_ms, (load.logic + load.drawing) * period_ms
+        self.longest_ms = self._usual_ms * (load.burst + load.spread)
         self._steps = self._balls = 0
-        for _ in range(2):
-            self.calibrate()
-        # Every strategy meets the same bursts.
-        dice = random.Random(0)
-        self._bursts = {
-            start + i for start in range(8, 4000, 30) for i in range(dice.randint(1, 5))
-        }
+        self.calibrate()
 
     def calibrate(self) -> None:
-        """Call with nothing else running, and often: a shared machine changes speed."""
+        """Call with nothing else running, and again when the machine has changed speed."""
         load, period_ms = self._load, self._period_ms
         self._steps = _refine(_think, self._steps, load.logic * period_ms, period_ms)
         if self._renderer:
             self._balls = _refine(self._render, self._balls, load.drawing * period_ms, period_ms)
 
-    def update_and_draw(self, frame: int) -> None:
-        scale = self._burst if frame in self._bursts else 1
-        _think(int(self._steps * scale))
+    def frames(self, seed: int) -> Iterator[Frame]:
+        """The frames of one turn. Every strategy in a round meets the same ones."""
+        load, dice = self._load, random.Random(seed)
+        for number in range(load.spell):
+            yield Frame(number, _SPELL_LOAD / (load.logic + load.drawing), False)
+        for start in itertools.count(0, 30):
+            burst = range(8, 8 + dice.randint(1, 5))
+            for index in range(30):
+                scale = load.burst if index in burst else 1 + load.spread * dice.uniform(-1, 1)
+                yield Frame(start + index, scale, True)
+
+    def speed(self, seed: int, work_ms: Sequence[float]) -> float:
+        """How fast the machine ran a turn, where 1 is as calibrated."""
+        scales = (frame.scale for frame in self.frames(seed) if frame.is_counted)
+        return median(
+            self._usual_ms * scale / ms for ms, scale in zip(work_ms, scales, strict=False)
+        )
+
+    def update_and_draw(self, frame: Frame) -> None:
+        _think(int(self._steps * frame.scale))
         if self._renderer:
-            self._renderer.draw(int(self._balls * scale), frame / 60)
+            self._renderer.draw(int(self._balls * frame.scale), frame.number / 60)
 
     def present(self) -> None:
         if self._renderer:

@@ -1,22 +1,20 @@
 """The ways to run a model beside a loop, each as good as its users would make it."""
 
-import multiprocessing
 import threading
 import time
-from pathlib import Path
-from typing import Any
-
-import onnx
+from collections import deque
+from typing import Any, NamedTuple
 
 from .. import Job, Model, Runtime
-from .._devices import Device, Stage
-from .._devices.stage import to_host
-from .._planning.cutting import slices_between
-from .._planning.graph import Graph
-from .._planning.survey import Bench, survey
-from .._transport import system
 from .._vocabulary import now_ms
 from .subject import Subject
+
+
+class Result(NamedTuple):
+    number: int
+    """Counts the turn's inputs."""
+    taken_ms: float
+    ended_ms: float
 
 
 class Strategy:
@@ -24,12 +22,10 @@ class Strategy:
 
     name = "no inference"
 
-    def __init__(self) -> None:
-        self.ages_ms: list[float] = []
-        """For each result, from its input being taken to the render thread having it."""
-
     def start(self) -> None:
-        pass
+        self.began_ms = now_ms()
+        self.ages_ms: list[float] = []
+        """For each result of this turn, from its input being taken to the loop having it."""
 
     def begin_frame(self) -> None:
         pass
@@ -37,237 +33,160 @@ class Strategy:
     def end_frame(self) -> None:
         """The frame has been handed to the driver."""
 
-    def stop(self) -> float:
-        """Give how many inferences were done since `start`, with the unfinished one as a share."""
+    def per_second(self, until_ms: float) -> float | None:
+        """The rate of a turn whose time was up at `until_ms`; None if it needs more frames."""
         return 0.0
+
+    def stop(self) -> None:
+        """Leave the machine idle for the next strategy."""
 
     def close(self) -> None:
         pass
 
 
-class Blocking(Strategy):
+class WholeRuns(Strategy):
+    """Its turn lasts until the first result after time is up, so that no run counts in part."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+
+    def start(self) -> None:
+        super().start()
+        self._done, self._ended_ms = 0.0, 0.0
+
+    def deliver(self, result: Result) -> None:
+        self.ages_ms.append(now_ms() - result.taken_ms)
+        self._done += self.subject.weight(result.number)
+        self._ended_ms = result.ended_ms
+
+    def per_second(self, until_ms: float) -> float | None:
+        if self._ended_ms < until_ms:
+            return None
+        return self._done / (self._ended_ms - self.began_ms) * 1000
+
+
+class Blocking(WholeRuns):
     name = "blocking call"
 
     def __init__(self, subject: Subject) -> None:
-        super().__init__()
-        self._session, self._feeds, self._count = subject.plain_session(), subject.feeds, 0
+        super().__init__(subject)
+        self._session = subject.plain_session()
 
     def end_frame(self) -> None:
-        began = now_ms()
-        self._infer()
-        self.ages_ms.append(now_ms() - began)
-        self._count += 1
+        number, taken_ms = len(self.ages_ms), now_ms()
+        self._infer(number)
+        self.deliver(Result(number, taken_ms, now_ms()))
 
-    def _infer(self) -> None:
-        self._session.run(None, self._feeds)
-
-    def stop(self) -> float:
-        count, self._count = self._count, 0
-        return count
+    def _infer(self, number: int) -> None:
+        self._session.run(None, self.subject.feeds(number))
 
 
-class Background(Strategy):
-    """Whole runs back to back, somewhere else."""
-
-    def start(self) -> None:
-        self._began_ms, self._last_ms, self._count = now_ms(), 0.0, 0
-
-    def deliver(self, began_ms: float, ended_ms: float) -> None:
-        self.ages_ms.append(now_ms() - began_ms)
-        self._count, self._last_ms = self._count + 1, ended_ms
-
-    def progress(self, stopped_ms: float) -> float:
-        """Extend the pace of the finished runs to the moment of stopping."""
-        return self._count and self._count * (stopped_ms - self._began_ms) / (
-            self._last_ms - self._began_ms
-        )
-
-
-class Thread(Background):
+class Thread(WholeRuns):
     def __init__(self, subject: Subject, threads: int = 0) -> None:
-        super().__init__()
+        super().__init__(subject)
         self.name = "thread, one ORT thread" if threads else "thread"
-        self._session, self._feeds = subject.plain_session(threads), subject.feeds
-        self._finished: list[tuple[float, float]] = []
+        self._session = subject.plain_session(threads)
 
     def start(self) -> None:
         super().start()
-        self._running, self._finished = True, []
+        self._running = True
+        self._finished: deque[Result] = deque()
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
-    def end_frame(self) -> None:
+    def begin_frame(self) -> None:
         while self._finished:
-            self.deliver(*self._finished.pop(0))
+            self.deliver(self._finished.popleft())
 
-    def stop(self) -> float:
-        stopped_ms, self._running = now_ms(), False
-        Thread.end_frame(self)
+    def stop(self) -> None:
+        self._running = False
         self._thread.join()
-        if not self._count:
-            Thread.end_frame(self)
-        return self.progress(stopped_ms)
+        time.sleep(0.05)  # ORT's pool spins for 38 ms after a run.
 
     def _work(self) -> None:
+        number = 0
         while self._running:
-            self._finished.append((self._infer(), now_ms()))
+            self._finished.append(Result(number, self._infer(number), now_ms()))
+            number += 1
 
-    def _infer(self) -> float:
+    def _infer(self, number: int) -> float:
         """Gives the time at which the input was taken."""
-        began = now_ms()
-        self._session.run(None, self._feeds)
-        return began
+        taken_ms = now_ms()
+        self._session.run(None, self.subject.feeds(number))
+        return taken_ms
 
 
-class IdleProcess(Background):
-    """It is spared the cost of moving inputs and outputs, which a real one would pay."""
+class Asyncinfer(WholeRuns):
+    """A stream, as the manual shows it."""
 
-    name = "low-priority process"
-
-    def __init__(self, subject: Subject) -> None:
-        super().__init__()
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(subject, theirs), daemon=True)
-        self._process.start()
-        theirs.close()
-        self._pipe.recv()
-
-    def start(self) -> None:
-        super().start()
-        self._pipe.send("start")
-
-    def end_frame(self) -> None:
-        while self._pipe.poll():
-            self.deliver(*self._pipe.recv())
-
-    def stop(self) -> float:
-        stopped_ms = now_ms()
-        self._pipe.send("stop")
-        while times := self._pipe.recv():
-            if times[1] <= stopped_ms or not self._count:
-                self.deliver(*times)
-        return self.progress(stopped_ms)
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.join()
-
-
-def _serve(subject: Subject, pipe: Any) -> None:
-    system.lower_thread(idle=True)
-    session = subject.plain_session()
-    while True:
-        pipe.send(None)
-        pipe.recv()
-        while not pipe.poll():
-            began = now_ms()
-            session.run(None, subject.feeds)
-            pipe.send((began, now_ms()))
-        pipe.recv()
-
-
-class Layers:
-    """The optimised graph, ready to be cut every so many layers."""
-
-    def __init__(self, subject: Subject, device: Device, folder: Path) -> None:
-        self._subject = subject
-        device.save(subject.path, subject.path.parent, folder / "model.onnx", optimise=True)
-        self.graph = Graph(onnx.load(folder / "model.onnx", load_external_data=False))
-        self.bench = Bench(device, folder, subject.threads)
-        self.facts = survey(self.graph, subject.feeds, self.bench, lambda _: None)
-
-    def strategies(self, spare_ms: float) -> list[Strategy]:
-        """The most layers that always fit in the spare time, and the counts on either side."""
-        costs, fitting = self.facts.costs_ms, 1
-        for count in range(2, len(costs) + 1):
-            if max(sum(costs[i : i + count]) for i in range(0, len(costs), count)) <= spare_ms:
-                fitting = count
-        counts = {max(1, fitting * 2 // 3), fitting, min(len(costs), fitting * 3 // 2 + 1)}
-        return [FixedLayers(self._subject, self, count) for count in sorted(counts)]
-
-
-class FixedLayers(Strategy):
-    """So many layers a frame on the render thread, as Unity's runtimes do."""
-
-    def __init__(self, subject: Subject, layers: Layers, count: int) -> None:
-        super().__init__()
-        self.name = f"{count} layer{'s' * (count > 1)} a frame"
-        graph, self._bench, self._feeds = layers.graph, layers.bench, subject.feeds
-        ends = [*range(0, len(graph.nodes), count), len(graph.nodes)]
-        self._slices, models = slices_between(graph, layers.facts, ends, [])
-        self._stages: list[Stage] = [self._bench.stage(model) for model in models]
-        self._outputs = graph.outputs
-        self._index = self._frames = 0
-        self._began_ms = self._paused_ms = 0.0
-        for _ in self._stages:
-            self.end_frame()
-        self.ages_ms.clear()
-
-    def start(self) -> None:
-        self._frames, self._began_ms = 0, now_ms() - (self._paused_ms - self._began_ms)
-
-    def end_frame(self) -> None:
-        if not self._index:
-            self._values, self._began_ms = dict(self._feeds), now_ms()
-        self._bench.time(self._stages[self._index], self._values)
-        for name in self._slices[self._index].frees:
-            del self._values[name]
-        self._index = (self._index + 1) % len(self._stages)
-        self._frames += 1
-        self._paused_ms = now_ms()
-        if not self._index:
-            for name in self._outputs:
-                to_host(self._values[name])
-            self.ages_ms.append(self._paused_ms - self._began_ms)
-
-    def stop(self) -> float:
-        return self._frames / len(self._stages)
-
-
-class Asyncinfer(Background):
     name = "asyncinfer"
 
     def __init__(self, runtime: Runtime, model: Model, subject: Subject) -> None:
-        super().__init__()
-        self._runtime, self._model, self._feeds = runtime, model, subject.feeds
-        self._stream = model.stream()
-
-    def start(self) -> None:
-        super().start()
-        self._before = self._runtime.statistics()
+        super().__init__(subject)
+        self._runtime, self._model, self._stream = runtime, model, model.stream()
 
     def begin_frame(self) -> None:
         self._runtime.begin_frame()
-        self._poll()
-        if self._stream.wants_input:
-            self._stream.push(self._feeds, tag=now_ms())
+        self._exchange()
 
     def end_frame(self) -> None:
         self._runtime.end_frame()
 
-    def stop(self) -> float:
-        assert self._model.plan is not None
-        stopped_ms, after = now_ms(), self._runtime.statistics()
-        self._poll()
+    def stop(self) -> None:
         self._stream.reset()
         while self._runtime.statistics().pending_bytes:
-            time.sleep(0.005)  # The next strategy must have the machine to itself.
-        if self._count < 2:
-            return max(
-                self._count, (after.slices - self._before.slices) / len(self._model.plan.slices)
-            )
-        self._count = max(self._count, after.done - self._before.done)  # Polling skips some.
-        return self.progress(stopped_ms)
+            time.sleep(0.002)
 
-    def _poll(self) -> Job | None:
-        if (job := self._stream.poll()) and job.timing:
-            self.deliver(job.tag, job.tag + job.timing.total_ms)
-        return job
+    def _exchange(self) -> None:
+        if job := self._stream.poll():
+            self._take(job)
+        if self._stream.wants_input:
+            self._stream.push(self.subject.feeds(0), tag=(0, now_ms()))
+
+    def _take(self, job: Job) -> Any:
+        result, (number, taken_ms) = job.result(), job.tag
+        assert job.timing is not None
+        self.deliver(Result(number, taken_ms, taken_ms + job.timing.total_ms))
+        return result
 
 
-def lineup(runtime: Runtime, model: Model, subject: Subject) -> list[Strategy]:
-    """From no inference to asyncinfer. The fixed layer counts depend on the scene."""
-    threads = Thread(subject), Thread(subject, threads=1)
-    ours = Asyncinfer(runtime, model, subject)
-    return [Strategy(), Blocking(subject), *threads, IdleProcess(subject), ours]
+class AsyncinferQueue(Asyncinfer):
+    """Submits enough to last until the next frame.
+
+    A stream would skip some of the mixed shapes, and takes one input a frame where the rivals
+    take as many as they can run.
+    """
+
+    def __init__(self, runtime: Runtime, model: Model, subject: Subject, period_ms: float) -> None:
+        super().__init__(runtime, model, subject)
+        self._period_ms, self._pace = period_ms, 1.0
+
+    def start(self) -> None:
+        super().start()
+        self._jobs: deque[Job] = deque()
+        self._submitted = 0
+
+    def stop(self) -> None:
+        for job in reversed(self._jobs):
+            job.cancel()
+        super().stop()
+
+    def _exchange(self) -> None:
+        jobs, subject = self._jobs, self.subject
+        while jobs and jobs[0].done():
+            self._take(job := jobs.popleft())
+            assert job.timing is not None
+            self._pace += (job.timing.compute_ms / subject.cost_ms(job.tag[0]) - self._pace) / 8
+        free_ms = max(self._ended_ms, jobs[0].tag[1]) if jobs else now_ms()
+        free_ms += sum(subject.cost_ms(job.tag[0]) for job in jobs) * self._pace
+        free_ms = max(free_ms, now_ms())
+        while free_ms < now_ms() + 1.25 * self._period_ms and len(jobs) < 256:
+            number, self._submitted = self._submitted, self._submitted + 1
+            jobs.append(self._model.submit(subject.feeds(number), tag=(number, now_ms())))
+            free_ms += subject.cost_ms(number) * self._pace
+
+
+def ours(runtime: Runtime, model: Model, subject: Subject, period_ms: float) -> Strategy:
+    if len(subject.inputs) > 1 or subject.cost_ms(0) < period_ms:
+        return AsyncinferQueue(runtime, model, subject, period_ms)
+    return Asyncinfer(runtime, model, subject)

@@ -1,27 +1,75 @@
-"""The model under test, and plain ONNX Runtime sessions of it for the baselines."""
+"""The model under test, its inputs, and plain ONNX Runtime sessions of it for the rivals."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import onnxruntime as ort
 
 from .._devices import open_device
+from .._vocabulary import now_ms
+from .._vocabulary.plan import TensorSpec
+
+Feeds = dict[str, Any]
+
+_SIZES = 1, 0.5, 0.75, 0.25
+_STRIDE = 32  # Convolutional networks take images in multiples of this.
 
 
 @dataclass(frozen=True)
 class Subject:
     path: Path
-    feeds: dict[str, Any]
+    inputs: Sequence[Feeds]
+    """Every strategy takes these in turn."""
     device: str
     threads: int
+    costs_ms: Sequence[float] = ()
+    """What each of the inputs takes on an idle machine; see `timed`."""
 
-    def plain_session(self, threads: int = 0) -> Any:
-        """A warm session with ORT's defaults, on the same device as asyncinfer."""
+    def plain_session(self, threads: int = 0, *, spins: bool = True) -> Any:
+        """A warm session on the same device as asyncinfer, by default with as many threads."""
         options = ort.SessionOptions()
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads = threads or self.threads
         options.log_severity_level = 4
+        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
         session = open_device(self.device, {}).create(self.path, options)
-        for _ in range(2):
-            session.run(None, self.feeds)
+        for feeds in [*self.inputs] * 2:
+            session.run(None, feeds)
         return session
+
+    def timed(self) -> Self:
+        def cost_ms(feeds: Feeds) -> float:
+            began_ms = now_ms()
+            session.run(None, feeds)
+            return now_ms() - began_ms
+
+        session = self.plain_session()
+        return replace(self, costs_ms=[min(cost_ms(f), cost_ms(f)) for f in self.inputs])
+
+    def feeds(self, number: int) -> Feeds:
+        return self.inputs[number % len(self.inputs)]
+
+    def cost_ms(self, number: int) -> float:
+        return self.costs_ms[number % len(self.inputs)]
+
+    def weight(self, number: int) -> float:
+        """How many average inferences this one counts for, so that a turn may end on any."""
+        return self.cost_ms(number) / float(np.mean(self.costs_ms))
+
+
+def of_mixed_shapes(feeds: Feeds, specs: Sequence[TensorSpec]) -> list[Feeds]:
+    """`feeds` cropped to several sizes along each dynamic axis; empty if there is none to crop."""
+
+    def cropped(spec: TensorSpec, share: float) -> Any:
+        value = feeds[spec.name]
+        for axis, (declared, size) in enumerate(zip(spec.shape or (), value.shape, strict=False)):
+            if not isinstance(declared, int) and size > 4:  # Not a lone batch, nor colours.
+                step = _STRIDE if value.ndim == 4 and size >= 4 * _STRIDE else 1
+                kept = size if share == 1 else max(step, round(size * share / step) * step)
+                value = value.take(range(kept), axis)
+        return value
+
+    mixed = [{s.name: cropped(s, share) for s in specs if s.name in feeds} for share in _SIZES]
+    return mixed if any(mixed[1][name].shape != feeds[name].shape for name in feeds) else []

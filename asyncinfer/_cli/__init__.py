@@ -39,15 +39,20 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("model", nargs="?", type=Path, help="default: a YOLOv5s-shaped network")
     bench.add_argument("--fps", type=_positive, default=60.0, help="refresh rate (default: 60)")
     bench.add_argument(
-        "--seconds", type=_positive, default=0.75, help="for each strategy in each scene"
+        "--seconds", type=_positive, default=2.5, help="for each strategy in each scene"
     )
     bench.add_argument(
         "--scenes",
         type=lambda text: text.split(","),
-        help="any of light,medium,heavy,tight,logic,bursty,gpu-bound",
+        help="any of light,medium,heavy,tight,logic,bursty,varied,spell,shapes,gpu-bound",
     )
+    bench.add_argument(
+        "--all", action="store_true", help="add the weaker rivals, such as a blocking call"
+    )
+    bench.add_argument("--mixed", action="store_true", help="mix input shapes in every scene")
     bench.add_argument("--pipeline", action="store_true", help="render, capture, infer and upload")
     bench.add_argument("--window", action="store_true", help="draw in a window")
+    bench.add_argument("--vsync", action="store_true", help="let a window's swap set the pace")
     bench.add_argument("--plot", type=_picture, metavar="FILE.png", help="draw the results")
     bench.add_argument("--trace", type=_writable, metavar="FILE.json", help="timeline for Perfetto")
     plan = command("plan", "show how a model is cut, and fill the cache ahead of time")

@@ -1,138 +1,177 @@
 """`asyncinfer bench`: the frame-budget benchmark."""
 
-import json
+import os
 import platform
 import tempfile
 from argparse import Namespace
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
-from .. import UsageError
-from .._bench import network, pipeline, strategies
+from .. import Model, Runtime, UsageError
+from .._bench import network, pipeline, process, report, strategies
 from .._bench.context import Context, NoContext
-from .._bench.harness import Figures, compare, gpu_meter, warm_up
+from .._bench.harness import Harness, Rounds, gpu_meter, refresh_period_ms
+from .._bench.layers import Layers
 from .._bench.scene import LOADS, SIZE, Renderer, Scene
-from .._bench.subject import Subject
-from .._devices import open_device
+from .._bench.strategies import Strategy
+from .._bench.subject import Subject, of_mixed_shapes
+from .._devices.device import explain
 from .._transport import system
 from .loading import console, load, open_runtime, progress_bar
+
+_USUAL_SCENES = "light", "heavy", "varied", "shapes"
+_TURN_S = 0.5
+
+
+class _Lineup(NamedTuple):
+    strategies: list[Strategy]
+    """With asyncinfer last."""
+    layers: Layers | None
 
 
 def run(arguments: Namespace) -> int:
     if unknown := set(arguments.scenes or ()) - set(LOADS):
         raise UsageError(f"there is no scene {unknown.pop()!r}; choose from {', '.join(LOADS)}")
+    # A GPU takes no cores to draw. Mesa's software driver takes all, and the system often puts its
+    # threads on one, so that whatever moves them about would seem to help frames.
+    os.environ.setdefault("LP_NUM_THREADS", "1")
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        path, name = arguments.model, arguments.model and arguments.model.name
-        if path is None:
-            path, name = folder / "detector.onnx", "a YOLOv5s-shaped network at 640x640"
-            path.write_bytes(network.detector())
-            console.print(f"No model given: running {name}, with seeded random weights.")
-        timeline = bool(arguments.plot or arguments.trace)
-        runtime = stack.enter_context(open_runtime(arguments, timeline=timeline))
-        model, feeds, _ = load(runtime, path, arguments)
-        assert model.plan is not None
-        subject = Subject(path, feeds, model.plan.device, model.plan.threads)
-        scenes = arguments.scenes or [
-            s for s in LOADS if s != "gpu-bound" or subject.device != "cpu"
-        ]
-        try:
-            context = stack.enter_context(Context(SIZE if arguments.window else None))
-            renderer, driver = Renderer(context), context.renderer
-        except NoContext as reason:
-            if arguments.pipeline:
-                raise UsageError(f"--pipeline needs OpenGL: {reason}") from None
-            console.print(f"There is no OpenGL ({reason}), so only the logic scene is run.")
-            renderer, driver, scenes = None, None, ["logic"]
-
-        layers = None
-        if arguments.pipeline:
-            assert renderer is not None
-            rivals = pipeline.lineup(runtime, model, subject, renderer)
-        else:
-            rivals = strategies.lineup(runtime, model, subject)
-            if model.plan.reason is None:
-                layers = strategies.Layers(subject, open_device(subject.device, {}), folder)
-        for strategy in rivals:
-            stack.enter_context(closing(strategy))
-
-        period_ms, last_frames = 1000 / arguments.fps, {}
-        results: dict[str, list[Figures]] = {}
-        gpu_percent = gpu_meter(subject.device)
-        with progress_bar() as bar:
-            task = bar.add_task("", total=len(scenes))
-            for title in scenes:
-                bar.update(task, description=f"{title} scene", refresh=True)
-                scene = Scene(title, period_ms, renderer)
-                fixed = layers.strategies(period_ms - scene.work_ms) if layers else []
-                if not results:
-                    warm_up(scene, rivals[-1], period_ms, min(1.5, 2 * arguments.seconds))
-                results[title] = compare(
-                    scene,
-                    [*rivals[:-1], *fixed, rivals[-1]],
-                    period_ms,
-                    arguments.seconds,
-                    lambda share: bar.update(task, advance=share, refresh=True),
-                    gpu_percent,
-                )
-                last_frames[title] = runtime.statistics().frames - 1
-        setting = {
-            "model": name,
-            "device": subject.device,
-            "whole_ms": round(model.plan.whole_ms, 1),
-            "slices": len(model.plan.slices),
-            "fps": arguments.fps,
-            "seconds": arguments.seconds,
-            "renderer": driver,
-            "machine": f"{system.usable_cores()} cores, {platform.machine()} {platform.system()}",
-        }
-        if arguments.json:
-            rows = {title: [asdict(row) for row in figures] for title, figures in results.items()}
-            print(json.dumps(setting | {"scenes": rows}))
-        else:
-            _print_table(setting, results)
-        if arguments.trace:
-            runtime.timeline().save(arguments.trace)
-        if arguments.plot:
-            from .._bench.plot import draw
-
-            draw(arguments.plot, setting, results, runtime.timeline(), last_frames)
+        _Benchmark(arguments, stack).run()
     return 0
 
 
-def _print_table(setting: dict[str, Any], results: dict[str, list[Figures]]) -> None:
-    columns = {
-        "late\n%": "late_percent", "p50\nms": "p50_ms", "p99\nms": "p99_ms", "max\nms": "max_ms",
-        "host\nms": "host_p50_ms", "infer\n/s": "per_second", "age\nms": "age_ms",
-        "CPU\n%": "cpu_percent",
-    }  # fmt: skip
-    if any(row.gpu_percent is not None for rows in results.values() for row in rows):
-        columns["GPU\n%"] = "gpu_percent"
-    digits = {"host_p50_ms": 2, "age_ms": 0, "cpu_percent": 0, "gpu_percent": 0}
-    table = Table("scene and strategy", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in columns:
-        table.add_column(heading, justify="right")
-    for title, rows in results.items():
-        table.add_row(title, style="bold underline")
-        for row in rows:
-            values = [(getattr(row, name), digits.get(name, 1)) for name in columns.values()]
-            cells = ["-" if value is None else f"{value:.{places}f}" for value, places in values]
-            table.add_row(f" {row.strategy}", *cells, style="bold" * (row.strategy == "asyncinfer"))
-    out = Console(markup=False, highlight=False)
-    out.print(
-        "{model} on {device}: {whole_ms} ms whole, {slices} slices. {fps:g} Hz; {renderer}; "
-        "{machine}.".format(**setting)
-    )
-    out.print(table)
-    frames = round(setting["seconds"] * setting["fps"])
-    out.print(
-        f"A steady row is about {frames} frames; --seconds buys precision. A frame is late if it "
-        "misses its refresh. Host is the median time per frame inside the strategy's calls. Age "
-        "runs from an input to its result."
-    )
+class _Benchmark:
+    def __init__(self, arguments: Namespace, stack: ExitStack) -> None:
+        self._arguments, self._stack = arguments, stack
+        self._folder = self._new_folder()
+        path, self._name = arguments.model, arguments.model and arguments.model.name
+        if path is None:
+            path, self._name = self._folder / "detector.onnx", "a YOLOv5s-shaped network at 640x640"
+            path.write_bytes(network.detector())
+            console.print(f"No model given: running {self._name}, with seeded random weights.")
+        timeline = bool(arguments.plot or arguments.trace)
+        self._runtime: Runtime = stack.enter_context(open_runtime(arguments, timeline=timeline))
+        self._model, feeds, _ = load(self._runtime, path, arguments)
+        assert self._model.plan is not None
+        self._plan = plan = self._model.plan
+        self._subject = Subject(path, [feeds], plan.device, plan.threads)
+        self._scenes = arguments.scenes or [*_USUAL_SCENES, *["gpu-bound"] * (plan.device != "cpu")]
+        self._period_ms = 1000 / arguments.fps
+        self._context = self._open_context()
+        self._renderer = Renderer(self._context) if self._context else None
+
+    def run(self) -> None:
+        arguments, plan, swap = self._arguments, self._plan, None
+        if arguments.vsync and self._context:
+            swap = self._context.swap
+            self._period_ms = refresh_period_ms(swap)
+            if self._period_ms < 2:
+                raise UsageError("this display's swap does not wait, so leave out --vsync")
+        count = max(2, round(arguments.seconds / _TURN_S))
+        turn_s = max(arguments.seconds / count, 2 * self._period_ms / 1000)
+        harness = Harness(self._period_ms, turn_s, swap, gpu_meter(plan.device))
+        results, last_frames = self._compare(harness, count)
+        setting = {
+            "model": self._name,
+            "device": plan.device,
+            "whole_ms": round(plan.whole_ms, 1),
+            "slices": len(plan.slices),
+            "fps": round(1000 / self._period_ms, 1),
+            "seconds": arguments.seconds,
+            "rounds": count,
+            "renderer": self._context and self._context.renderer,
+            "machine": f"{system.usable_cores()} cores, {platform.machine()} {platform.system()}",
+        }
+        (report.print_json if arguments.json else report.print_table)(setting, results)
+        if arguments.trace:
+            self._runtime.timeline().save(arguments.trace)
+        if arguments.plot:
+            from .._bench.plot import draw
+
+            draw(arguments.plot, setting, results, self._runtime.timeline(), last_frames)
+
+    def _compare(self, harness: Harness, count: int) -> tuple[dict[str, Rounds], dict[str, int]]:
+        """Gives each scene's rounds, and the number of asyncinfer's last frame in it."""
+        mixes = {title: title == "shapes" or self._arguments.mixed for title in self._scenes}
+        lineups = {is_mixed: self._line_up(is_mixed) for is_mixed in set(mixes.values())}
+        results, last_frames = {}, {}
+        with progress_bar() as bar:
+            task = bar.add_task("", total=len(mixes) * count)
+            for title, is_mixed in mixes.items():
+                if not (lineup := lineups[is_mixed]):
+                    continue
+                bar.update(task, description=f"{title} scene", refresh=True)
+                scene = Scene(title, self._period_ms, self._renderer)
+                *rivals, ours = lineup.strategies
+                if lineup.layers:
+                    rivals += lineup.layers.strategies(self._period_ms - scene.longest_ms)
+                results[title] = harness.compare(
+                    scene, [*rivals, ours], count, lambda: bar.update(task, advance=1, refresh=True)
+                )
+                last_frames[title] = self._runtime.statistics().frames - 1
+        return results, last_frames
+
+    def _open_context(self) -> Context | None:
+        arguments = self._arguments
+        window = SIZE if arguments.window or arguments.vsync else None
+        try:
+            return self._stack.enter_context(Context(window, vsync=arguments.vsync))
+        except NoContext as reason:
+            if arguments.pipeline or arguments.vsync:
+                raise UsageError(f"--pipeline and --vsync need OpenGL: {reason}") from None
+            console.print(f"There is no OpenGL ({reason}), so only the logic scene is run.")
+            self._scenes = ["logic"]
+            return None
+
+    def _line_up(self, is_mixed: bool) -> _Lineup | None:
+        arguments = self._arguments
+        try:
+            model, subject = self._mixed() if is_mixed else (self._model, self._subject.timed())
+        except UsageError as reason:
+            if arguments.scenes or arguments.mixed:
+                raise
+            console.print(f"The shapes scene is left out: {reason}.")
+            return None
+        made = [self._stack.enter_context(closing(s)) for s in self._strategies(model, subject)]
+        has_layers = arguments.all and not arguments.pipeline and self._plan.reason is None
+        return _Lineup(made, Layers(subject, self._new_folder()) if has_layers else None)
+
+    def _mixed(self) -> tuple[Model, Subject]:
+        model, subject = self._model, self._subject
+        if self._arguments.pipeline:
+            raise UsageError("a capture has one size, so --pipeline cannot mix shapes")
+        if self._arguments.model is None:
+            subject = replace(subject, path=self._folder / "detector of any size.onnx")
+            subject.path.write_bytes(network.detector(0, 0))
+            slice_ms = self._arguments.slice_ms
+            model = self._runtime.load(subject.path, slice_ms=slice_ms, example=subject.feeds(0))
+            model.wait_ready()
+        assert model.inputs is not None
+        if not (inputs := of_mixed_shapes(subject.feeds(0), model.inputs)):
+            raise UsageError(f"{self._name} takes inputs of one shape")
+        try:
+            return model, replace(subject, inputs=inputs).timed()
+        except Exception as error:
+            raise UsageError(f"{self._name} fails on cropped inputs ({explain(error)})") from None
+
+    def _strategies(self, model: Model, subject: Subject) -> Iterator[Strategy]:
+        arguments, runtime = self._arguments, self._runtime
+        processes = [
+            name for name, (_, spins) in process.SETTINGS.items() if arguments.all or not spins
+        ]
+        if arguments.pipeline:
+            assert self._renderer is not None
+            yield from pipeline.lineup(runtime, model, subject, self._renderer, processes)
+            return
+        if arguments.all:
+            yield strategies.Blocking(subject)
+            yield strategies.Thread(subject, threads=1)
+        yield strategies.Thread(subject)
+        yield from (process.IdleProcess(name, subject) for name in processes)
+        yield strategies.ours(runtime, model, subject, self._period_ms)
+
+    def _new_folder(self) -> Path:
+        return Path(self._stack.enter_context(tempfile.TemporaryDirectory()))

@@ -1,0 +1,125 @@
+"""From turns to figures with 95% intervals, and from those to a verdict."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .harness import Rounds, Turn
+
+HOLDS_WITHIN = 0.5
+"""A strategy holds frames if it adds no more late ones than this, in points."""
+SAME_RATE = 0.03
+
+# Student's t at 97.5%, which is nearly straight in the reciprocal of the degrees of freedom.
+_T = {math.inf: 1.96, 10: 2.228, 5: 2.571, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
+
+
+class Estimate(NamedTuple):
+    value: float
+    margin: float
+    """Half the width of the 95% interval."""
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.value:{spec}} ±{self.margin:{spec.lstrip('+')}}"
+
+
+@dataclass(frozen=True)
+class Figures:
+    strategy: str
+    late_percent: Estimate
+    added_late: Estimate
+    """In points, over no inference in the same rounds."""
+    work_ms: Estimate
+    added_work_ms: Estimate
+    p99_ms: Estimate
+    host_ms: Estimate
+    """Render-thread time inside the strategy's own calls, per frame."""
+    per_second: Estimate
+    ratio: Estimate | None
+    """asyncinfer's rate over this one's."""
+    age_ms: Estimate | None
+    cpu_percent: Estimate
+    gpu_percent: Estimate | None
+    frame_ms: list[float] = field(repr=False)
+
+
+class Verdict(NamedTuple):
+    outcome: Literal["ahead", "level", "behind"]
+    rival: str
+    words: str
+
+
+def estimate(samples: ArrayLike) -> Estimate:
+    """The mean of one figure from each round. Frames within a turn are not independent."""
+    values = np.asarray(samples, float)
+    t = np.interp(1 / (len(values) - 1), [1 / freedom for freedom in _T], list(_T.values()))
+    return Estimate(float(values.mean()), float(t * values.std(ddof=1) / len(values) ** 0.5))
+
+
+def summarise(rounds: Rounds) -> list[Figures]:
+    """No inference is the first row, and asyncinfer the last."""
+    control, *_, ours = rounds.turns.values()
+    return [_figures(name, turns, control, ours) for name, turns in rounds.turns.items()]
+
+
+def judge(rounds: Rounds) -> Verdict:
+    """Set asyncinfer against the fastest rival that is as steady, or else the steadiest."""
+    _, *rivals, ours = summarise(rounds)
+    limit = max(ours.added_late.value, HOLDS_WITHIN)
+    rival = min(rivals, key=lambda r: (max(r.added_late.value, limit), -r.per_second.value))
+    assert rival.ratio is not None
+    turns = rounds.turns
+    later = _late(turns[ours.strategy], turns[rival.strategy])
+    gains = [
+        _beyond(rival.ratio.value - 1, max(rival.ratio.margin, SAME_RATE)),
+        _beyond(-later.value, max(later.margin, HOLDS_WITHIN)),
+    ]
+    words = (
+        f'{rival.ratio:.2f} times the rate of "{rival.strategy}", with {ours.added_late:+.1f} '
+        f"points of late frames against its {rival.added_late:+.1f}"
+    )
+    outcome = "ahead" if sum(gains) > 0 else "behind" if sum(gains) < 0 else "level"
+    return Verdict(outcome, rival.strategy, words)  # type: ignore[arg-type]
+
+
+def _beyond(difference: float, margin: float) -> int:
+    return (difference > margin) - (difference < -margin)
+
+
+def _figures(name: str, turns: list[Turn], control: list[Turn], ours: list[Turn]) -> Figures:
+    work_ms = np.array([np.mean(turn.work_ms) for turn in turns])
+    ages_ms = [np.mean(turn.ages_ms) for turn in turns if turn.ages_ms]
+    gpu_percent = [turn.gpu_percent for turn in turns if turn.gpu_percent is not None]
+    return Figures(
+        strategy=name,
+        late_percent=_late(turns, None),
+        added_late=_late(turns, control),
+        work_ms=estimate(work_ms),
+        added_work_ms=estimate(work_ms - [np.mean(turn.work_ms) for turn in control]),
+        p99_ms=estimate([np.percentile(turn.work_ms, 99) for turn in turns]),
+        host_ms=estimate([np.mean(turn.host_ms) for turn in turns]),
+        per_second=estimate([turn.per_second for turn in turns]),
+        ratio=None if turns is control or turns is ours else _ratio(ours, turns),
+        age_ms=estimate(ages_ms) if len(ages_ms) > 1 else None,
+        cpu_percent=estimate([turn.cpu_percent for turn in turns]),
+        gpu_percent=estimate(gpu_percent) if gpu_percent else None,
+        frame_ms=[round(ms, 2) for turn in turns for ms in turn.work_ms],
+    )
+
+
+def _late(turns: Sequence[Turn], others: Sequence[Turn] | None) -> Estimate:
+    late = np.array([np.mean(turn.late) for turn in turns])
+    found = estimate(100 * (late - [np.mean(turn.late) for turn in others] if others else late))
+    # Rounds that all agree, as when none had a late frame, still leave room for three in the count.
+    return Estimate(found.value, found.margin or 300 / sum(len(turn.late) for turn in turns))
+
+
+def _ratio(turns: Sequence[Turn], others: Sequence[Turn]) -> Estimate:
+    logs = estimate(
+        [math.log(a.per_second / b.per_second) for a, b in zip(turns, others, strict=True)]
+    )
+    return Estimate(math.exp(logs.value), math.exp(logs.value) * math.sinh(min(logs.margin, 5)))

@@ -1,0 +1,68 @@
+"""The benchmark's results as a table with a verdict, or as JSON."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from .figures import Estimate, judge, summarise
+from .harness import Rounds
+
+_COLUMNS = {
+    "late frames\n%": ("late_percent", ".1f"),
+    "frame work\nms": ("work_ms", ".1f"),
+    "inferences\nper second": ("per_second", ".1f"),
+    "asyncinfer\nover this": ("ratio", ".2f"),
+    "age\nms": ("age_ms", ".0f"),
+}
+
+
+def print_json(setting: dict[str, Any], results: dict[str, Rounds]) -> None:
+    def plain(value: Any) -> Any:
+        return value._asdict() if isinstance(value, Estimate) else value
+
+    scenes = {
+        title: [
+            {key: plain(value) for key, value in vars(row).items()} for row in summarise(rounds)
+        ]
+        for title, rounds in results.items()
+    }
+    verdicts = {title: judge(rounds)._asdict() for title, rounds in results.items()}
+    repeated = {title: rounds.repeated for title, rounds in results.items()}
+    print(json.dumps(setting | {"scenes": scenes, "verdicts": verdicts, "repeated": repeated}))
+
+
+def print_table(setting: dict[str, Any], results: dict[str, Rounds]) -> None:
+    table = Table("scene and strategy", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in _COLUMNS:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for title, rounds in results.items():
+        table.add_row(title, style="bold underline")
+        for row in summarise(rounds):
+            values = [(getattr(row, name), spec) for name, spec in _COLUMNS.values()]
+            cells = [format(value, spec) if value and any(value) else "" for value, spec in values]
+            table.add_row(f" {row.strategy}", *cells, style="bold" * (row.strategy == "asyncinfer"))
+    out = Console(markup=False, highlight=False)
+    out.print(
+        "{model} on {device}: {whole_ms} ms whole, {slices} slices. {fps:g} Hz; {renderer}; "
+        "{machine}.".format(**setting)
+    )
+    out.print(table)
+    out.print(
+        f"Means of {setting['rounds']} rounds, with 95% intervals; --seconds narrows them. "
+        f"{sum(rounds.repeated for rounds in results.values())} more were set aside because the "
+        "machine changed speed. Age runs from an input to its result.\n"
+    )
+    verdicts = {title: judge(rounds) for title, rounds in results.items()}
+    out.print("asyncinfer against the fastest rival that is as steady, or else the steadiest:")
+    for title, verdict in verdicts.items():
+        out.print(f"  {title}: {verdict.outcome}. {verdict.words}.")
+    counts = Counter(verdict.outcome for verdict in verdicts.values())
+    out.print(
+        f"Verdict: asyncinfer is ahead in {counts['ahead']} of {len(verdicts)} scenes, behind in "
+        f"{counts['behind']}, and level or too close to call in {counts['level']}.",
+        style="bold",
+    )
