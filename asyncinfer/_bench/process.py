@@ -36,7 +36,8 @@ class IdleProcess(WholeRuns):
         super().__init__(subject)
         self.name = name
         self._pipe, theirs = SPAWN.Pipe()
-        arguments = theirs, subject, infer, *SETTINGS[name]
+        self._sent = SPAWN.RawValue("i")  # Looking at this costs the loop less than polling.
+        arguments = theirs, self._sent, subject, infer, *SETTINGS[name]
         self._process = SPAWN.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
         theirs.close()
@@ -44,10 +45,11 @@ class IdleProcess(WholeRuns):
 
     def start(self) -> None:
         super().start()
+        self._sent.value = 0
         self._pipe.send("start")
 
     def begin_frame(self) -> None:
-        while self._pipe.poll():
+        while len(self.ages_ms) < self._sent.value:
             self.deliver(self._pipe.recv())
 
     def stop(self) -> None:
@@ -60,7 +62,7 @@ class IdleProcess(WholeRuns):
         self._process.join()
 
 
-def _serve(pipe: Any, subject: Subject, infer: Infer, threads: int, spins: bool) -> None:
+def _serve(pipe: Any, sent: Any, subject: Subject, infer: Infer, threads: int, spins: bool) -> None:
     system.lower_thread(idle=True)
     session = subject.plain_session(threads, spins=spins)
     while True:
@@ -70,5 +72,6 @@ def _serve(pipe: Any, subject: Subject, infer: Infer, threads: int, spins: bool)
             if pipe.poll():
                 break
             pipe.send(Result(number, infer(session, subject, number), now_ms()))
+            sent.value += 1
         pipe.recv()
         pipe.poll(0.05 * spins)  # ORT's pool spins for 38 ms after a run.

@@ -58,10 +58,6 @@ def load(runtime: Runtime, path: Path, arguments: Namespace) -> Loaded:
     job = model.submit(feeds)
     job.wait()
     _watch(model, lambda: model.plan is not None)
-    if (provisional := model.plan) and provisional.provisional:
-        # An idle worker times it again. Planning takes about as long as 50 runs.
-        patience_s = time.monotonic() + 10 + 50 * provisional.cost_ms / 1000
-        _watch(model, lambda: model.plan is not provisional or time.monotonic() > patience_s)
     steps: dict[str, float] = {}
     for step, spent_ms in (*earlier_ms, *model.status.spent_ms):
         steps[step] = steps.get(step, 0.0) + spent_ms

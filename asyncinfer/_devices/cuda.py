@@ -42,16 +42,16 @@ class Cuda(Device):
             raise DeviceError(
                 f"device {self.name!r} does not load: {explain(error).rstrip('.')}; {_REMEDY}"
             ) from None
-        self.wait_in_runs(False)
 
     @property
     def hardware(self) -> str:
         return repr((super().hardware, self._driver.description))
 
-    def begin(self) -> None:
+    def begin(self) -> float:
         self._driver.record(self._began)
+        return 0.0
 
-    def finish(self) -> float:
+    def finish(self, began: float) -> float:
         self._driver.record(self._ended)
         return self._driver.sleep_until(self._ended, since=self._began)
 
@@ -68,9 +68,10 @@ class Cuda(Device):
             return False
         return True
 
-    def forget(self, buffer: DeviceBuffer) -> None:
-        if buffer in self._opened:
+    def forget(self, buffers: list[DeviceBuffer]) -> bool:
+        for buffer in self._opened.keys() & buffers:
             self._driver.close_shared(self._opened.pop(buffer))
+        return True
 
     def mirror(self, value: Any, buffer: DeviceBuffer) -> None:
         if type(value) is OrtValue:
@@ -79,9 +80,13 @@ class Cuda(Device):
             address, size = value.ctypes.data, value.nbytes
         self._driver.copy(self.address(buffer), address, min(size, buffer.size))
 
-    def wait_in_runs(self, waits: bool) -> None:
+    def run_options(self) -> Any:
+        self.wait_in_runs(options := super().run_options(), False)
+        return options
+
+    def wait_in_runs(self, options: Any, waits: bool) -> None:
         key = "disable_synchronize_execution_providers"
-        self.run_options.add_run_config_entry(key, "0" if waits else "1")
+        options.add_run_config_entry(key, "0" if waits else "1")
 
     def create(self, graph: bytes | Path, options: Any) -> Any:
         settings = {

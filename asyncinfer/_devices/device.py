@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from .._transport import system
 from .._vocabulary import now_ms
 from .._vocabulary.messages import DeviceBuffer
 
@@ -40,8 +41,6 @@ class Device:
     def __init__(self, options: Mapping[str, str]) -> None:
         self.options = dict(options)
         self.host_copies = 0
-        self.run_options = ort.RunOptions()
-        self._began_ms = 0.0
         _share_arena()
 
     @property
@@ -51,11 +50,28 @@ class Device:
         present = [name for name, has in features.items() if has]
         return repr((self.name, self.options, ort.__version__, platform.machine(), present))
 
-    def session(self, graph: bytes | Path, folder: Path, threads: int, *, raw: bool = False) -> Any:
-        """Load a graph whose weights lie in `folder`. `raw` says that it is not yet optimised."""
+    def session(
+        self,
+        graph: bytes | Path,
+        folder: Path,
+        threads: int,
+        *,
+        raw: bool = False,
+        spins: bool = False,
+    ) -> Any:
+        """Load a graph whose weights lie in `folder`. `raw` says that it is not yet optimised.
+
+        The session's threads take the priority of the one that calls.
+        """
         options = self._session_options(threads, folder if isinstance(graph, bytes) else None)
         if not raw and not self.cuts_first:
             options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL
+        if spins:
+            # Left alone, a pool spins for tens of milliseconds after each run.
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+            options.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
+        else:
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         return self.create(graph, options)
 
     def save(self, graph: bytes | Path, folder: Path, target: Path, *, optimise: bool) -> Any:
@@ -81,20 +97,20 @@ class Device:
         """The device on which single nodes are timed."""
         return self
 
-    def begin(self) -> None:
-        """Start timing the runs that follow."""
-        self._began_ms = now_ms()
+    def run_options(self) -> Any:
+        """Setting their `terminate`, from any thread, makes a run fail at its next node."""
+        return ort.RunOptions()
 
-    def finish(self) -> float:
-        """Sleep until the runs since `begin` are over, and give the time that they took."""
-        return now_ms() - self._began_ms
-
-    def wait_in_runs(self, waits: bool) -> None:
+    def wait_in_runs(self, options: Any, waits: bool) -> None:
         """Whether a run waits for the device before it returns, where that is a choice."""
 
-    def abort(self) -> None:
-        """From another thread, make the current run fail at its next node."""
-        self.run_options.terminate = True
+    def begin(self) -> float:
+        """Start timing the runs that follow. Gives what `finish` takes."""
+        return now_ms()
+
+    def finish(self, began: float) -> float:
+        """Sleep until the runs since `begin` are over, and give what they cost."""
+        return now_ms() - began
 
     # Only CUDA can share its memory with the host, and the host asks no other device to.
 
@@ -110,8 +126,9 @@ class Device:
         """Copy between two buffers that the host shares, and say whether that could be done."""
         return False
 
-    def forget(self, buffer: DeviceBuffer) -> None:
+    def forget(self, buffers: list[DeviceBuffer]) -> bool:
         """Let go of memory that the host shares, if it was ever opened."""
+        return True
 
     def _session_options(self, threads: int, folder: Path | None = None) -> Any:
         options = ort.SessionOptions()
@@ -123,9 +140,6 @@ class Device:
         options.enable_mem_pattern = False  # The arena's last freed block is warmer than a new one.
         if self.shares_arena:
             options.add_session_config_entry("session.use_env_allocators", "1")
-        # Left alone, a pool spins for tens of milliseconds after each run, well into the frame.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
         return options
 
     def create(self, graph: bytes | Path, options: Any) -> Any:
@@ -136,6 +150,15 @@ class Device:
 class Cpu(Device):
     name = "cpu"
     shares_arena = True
+
+    # The calling thread works or spins throughout a run. So its clock gives what the run would
+    # take if nothing came between, which is all that plans and gaps need to know.
+
+    def begin(self) -> float:
+        return system.running_ms()
+
+    def finish(self, began: float) -> float:
+        return system.running_ms() - began
 
     def create(self, graph: bytes | Path, options: Any) -> Any:
         providers = [("CPUExecutionProvider", self.options)]

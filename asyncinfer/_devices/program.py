@@ -12,9 +12,11 @@ from .stage import Stage, to_host
 Allocate = Callable[[str, np.dtype[Any], Shape], NDArray[Any]]
 
 
-def run_slice(stage: Stage, part: Slice, values: dict[str, Any], allocate: Allocate) -> list[Any]:
+def run_slice(
+    stage: Stage, part: Slice, values: dict[str, Any], options: Any, allocate: Allocate
+) -> list[Any]:
     """Advance `values` by one slice. Gives the dead ones, which a GPU may still be reading."""
-    stage.run(values)
+    stage.run(values, options)
     for name, output, shape, axis, start in part.pieces:
         band = to_host(values[name])
         if output not in values:

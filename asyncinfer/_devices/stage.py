@@ -36,8 +36,10 @@ class Stage:
         inputs, outputs = session.get_inputs(), session.get_outputs()
         self.inputs = [arg.name for arg in (*inputs, *session.get_overridable_initializers())]
         self.outputs: list[str] = [arg.name for arg in outputs]
-        bindable = all(_is_plain_tensor(arg.type) for arg in (*inputs, *outputs))
-        self._binding = session.io_binding()._iobinding if bindable else None
+        self._is_bindable = bindable = all(
+            _is_plain_tensor(arg.type) for arg in (*inputs, *outputs)
+        )
+        self._spare_bindings: list[Any] = []  # Several runs may be under way at once.
         self._run_bound = session._sess.run_with_iobinding
         self._memory = ort.OrtDevice.make(*device.memory)._get_c_device()
         self._homes = dict.fromkeys(self.outputs, _HOST)
@@ -48,16 +50,20 @@ class Stage:
             for arg, info in zip(inputs, session.get_input_memory_infos(), strict=False):
                 self._read_on_host[arg.name] = _is_host(info.name) or not bindable
 
-    def run(self, values: dict[str, Any]) -> None:
+    def run(self, values: dict[str, Any], options: Any) -> None:
         """Start the work. On a GPU it may still be under way on return: see `Device.finish`."""
-        device, binding = self._device, self._binding
+        device = self._device
         for name, on_host in self._read_on_host.items():
             value: Any = values.get(name)
             if type(value) is OrtValue and _is_host(value.device_name()) != on_host:
                 device.host_copies += 1
-        if binding is None:
-            self._run_unbound(values)
+        if not self._is_bindable:
+            self._run_unbound(values, options)
             return
+        try:
+            binding = self._spare_bindings.pop()
+        except IndexError:
+            binding = self.session.io_binding()._iobinding
         try:
             for name in self.inputs:
                 value = values.get(name)
@@ -70,7 +76,7 @@ class Stage:
                     binding.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(value, _HOST))
             for name, home in self._homes.items():
                 binding.bind_output(name, home)
-            self._run_bound(binding, device.run_options)
+            self._run_bound(binding, options)
             results = binding.get_outputs()
             for index, name in enumerate(self.outputs):
                 # An input that is also an output comes back as a mere pointer into the input.
@@ -80,19 +86,20 @@ class Stage:
             # Otherwise the binding would keep every activation alive until its next run.
             binding.clear_binding_inputs()
             binding.clear_binding_outputs()
+            self._spare_bindings.append(binding)
 
-    def _run_unbound(self, values: dict[str, Any]) -> None:
+    def _run_unbound(self, values: dict[str, Any], options: Any) -> None:
         feeds = {
             name: ort.OrtValue(value) if type(value) is OrtValue else value
             for name in self.inputs
             if (value := values.get(name)) is not None
         }
         # These results come through host memory, so the run must wait for the device.
-        self._device.wait_in_runs(True)
+        self._device.wait_in_runs(options, True)
         try:
-            results = self.session.run(self.outputs, feeds, self._device.run_options)
+            results = self.session.run(self.outputs, feeds, options)
         finally:
-            self._device.wait_in_runs(False)
+            self._device.wait_in_runs(options, False)
         values.update(zip(self.outputs, results, strict=True))
 
 

@@ -35,7 +35,7 @@ class WebGpu(Device):
         self.is_software = hardware.type != ort.OrtHardwareDeviceType.GPU or microsoft_warp
         try:
             self._fence = self.session(PROBE, Path(), 1)
-            self.finish()
+            self.finish(self.begin())
         except Exception as error:
             raise DeviceError(
                 f"device 'webgpu' does not load: {explain(error)}; {_REMEDY}"
@@ -46,10 +46,10 @@ class WebGpu(Device):
         gpu, version = self._adapter.device, self._adapter.ep_metadata["version"]
         return repr((super().hardware, gpu.vendor_id, gpu.device_id, version))
 
-    def finish(self) -> float:
+    def finish(self, began: float) -> float:
         # The provider has no call that waits. The queue is in order, so reading one number does.
         self._fence.run(None, PROBE_FEEDS)
-        return super().finish()
+        return super().finish(began)
 
     def create(self, graph: bytes | Path, options: Any) -> Any:
         options.add_provider_for_devices([self._adapter], self.options)

@@ -94,8 +94,13 @@ class Dispatcher:
         self.post(config)
         for model in self.models.values():
             if model._content is None:
-                self.post(model._load)
+                self.introduce(model)
         return theirs
+
+    def introduce(self, model: Model) -> None:
+        self.post(model._load)
+        if model._is_awaited:
+            self.post(messages.Await(model._load.model))
 
     def post(self, message: tuple[Any, ...]) -> None:
         self.channel.post(message)
@@ -254,10 +259,14 @@ class Dispatcher:
             self.refuse_on_keeper()
         thread, task = self.drawer or (None, None)
         if thread == threading.get_ident() and (blocking or task is current_task()):
-            with self.lock:
-                job._hurried_frame = self.frame
-                if job._number:
-                    self.tell(messages.Hurry(job._number))
+            job._is_hurried = True
+            self.tell(messages.Hurry(job._number))
+
+    def after_waiting(self, job: Job) -> None:
+        """However a wait ended, frames count again."""
+        if job._is_hurried:
+            job._is_hurried = False
+            self.tell(messages.Hurry(None))
 
     def refuse_on_keeper(self) -> None:
         if threading.get_ident() == self.keeper_thread:
@@ -312,8 +321,6 @@ class Dispatcher:
             self._unheard += 1
             if not self.keeper_listens:
                 self.bell.ring()
-            if self.frame is not None and job._hurried_frame == self.frame:
-                self.post(messages.Hurry(number))
 
     def _end(self, message: messages.Ended, ended_ms: float) -> None:
         with self.lock:
@@ -339,7 +346,7 @@ class Dispatcher:
             model._check()
             self.models[model._load.model] = model
             if model._content is None:
-                self.post(model._load)
+                self.introduce(model)
             self._lent_ms = -_LEASE_MS
         self.bell.ring()  # The keeper sends it, or first writes the model's bytes to a file.
 
@@ -407,7 +414,7 @@ class Dispatcher:
                 model._open(signature, folder)
             case messages.Planned(_, plan) if model:
                 model._plan = plan
-            case messages.Progress(_, phase, progress, spent_ms) if model:
-                model._progress(Status(phase, progress, spent_ms))
+            case messages.Progress(_, phase, progress, spent_ms, is_planning) if model:
+                model._progress(Status(phase, progress, spent_ms, None, is_planning))
             case messages.Refused(_, error) if model:
                 self.retire(model, error)

@@ -50,8 +50,7 @@ class Job(Signal):
     _stream: "Stream | None" = None
     _origin: Origin | None = None
     _mirror: Any = None
-    _is_counted = _is_heard = False
-    _hurried_frame: int | None = None
+    _is_counted = _is_heard = _is_hurried = False
     _number = 0
     _copied_ms = 0.0
     _times: tuple[float, float, float, float, float, int, int] | None = None
@@ -99,16 +98,22 @@ class Job(Signal):
     def wait(self, timeout: float | None = None) -> Any:
         """Block for up to `timeout` seconds, then give the result. For scripts and threads."""
         if self._state == "pending":
-            self._model._dispatcher.before_waiting(self, blocking=True)
-            if not block_until(self, timeout):
-                raise UnfinishedError(f"the job did not finish within {timeout} s; it goes on")
+            try:
+                self._model._dispatcher.before_waiting(self, blocking=True)
+                if not block_until(self, timeout):
+                    raise UnfinishedError(f"the job did not finish within {timeout} s; it goes on")
+            finally:
+                self._model._dispatcher.after_waiting(self)
         return self.result()
 
     def __await__(self) -> Generator[Any, None, Any]:
         """Wait for the result. Cancelling this leaves the job running: `cancel` ends it."""
         if self._state == "pending":
             self._model._dispatcher.before_waiting(self, blocking=False)
-        yield from current_loop().until(self).__await__()
+        try:
+            yield from current_loop().until(self).__await__()
+        finally:
+            self._model._dispatcher.after_waiting(self)
         return self.result()
 
     def add_done_callback(self, callback: Callable[["Job"], object]) -> None:

@@ -26,17 +26,13 @@ _START_PATIENCE = 6  # Importing ORT from a cold disk, or loading CUDA, comes be
 
 class Keeper:
     def __init__(
-        self,
-        dispatcher: Dispatcher,
-        config: messages.Configure,
-        max_restarts: int,
-        hang_timeout_s: float,
+        self, dispatcher: Dispatcher, config: messages.Configure, max_restarts: int
     ) -> None:
         self.ended = Signal()
         self.restarts = 0
         self.pid: int | None = None
         self._dispatcher, self._config = dispatcher, config
-        self._max_restarts, self._hang_timeout_s = max_restarts, hang_timeout_s
+        self._max_restarts, self._hang_timeout_s = max_restarts, config.hang_timeout_s
         self._deaths: deque[float] = deque()
         self._theirs = dispatcher.connect(config)
         self.thread = threading.Thread(target=self._run, name="asyncinfer keeper", daemon=True)
@@ -148,7 +144,7 @@ class Keeper:
             with dispatcher.lock:
                 if model._content is not None:
                     model._content = None
-                    dispatcher.post(model._load)
+                    dispatcher.introduce(model)
 
     def _recover(self, cause: str) -> None:
         dispatcher, now_s = self._dispatcher, time.monotonic()

@@ -36,7 +36,7 @@ class Model:
         self._settled = Signal()
         self._held: dict[Job, None] = {}
         self._streams: dict[int, Stream] = {}
-        self._gives_array = self._is_quick = False
+        self._gives_array = self._is_quick = self._is_awaited = False
 
     def __repr__(self) -> str:
         return f"<asyncinfer.Model {self._load.label}, {self._status.phase}>"
@@ -66,13 +66,13 @@ class Model:
 
     async def ready(self) -> None:
         """Wait until the model is loaded, and planned if its shapes are known; or raise why not."""
-        self._check()
+        self._await()
         await current_loop().until(self._settled)
         self._check()
 
     def wait_ready(self, timeout: float | None = None) -> bool:
         """Like `ready`, but it blocks. Gives False after `timeout` seconds."""
-        self._check()
+        self._await()
         if not self._settled._happened:
             self._dispatcher.refuse_on_keeper()
         settled = block_until(self._settled, timeout)
@@ -103,6 +103,8 @@ class Model:
         except BaseException:
             job.cancel()
             raise
+        finally:
+            dispatcher.after_waiting(job)
         return job.result()
 
     def submit(
@@ -110,7 +112,7 @@ class Model:
     ) -> Job:
         """Copy the inputs and return at once. Safe from any thread.
 
-        A higher priority runs first, from the next slice. A job that can no longer end within
+        A higher priority starts at once. A job that can no longer end within
         `deadline_ms` from now is dropped. Inputs that do not fit raise `InputError` here once the
         model has been read, and fail the job before that. Raises `LimitError` if too much is
         pending.
@@ -145,6 +147,13 @@ class Model:
     def _check(self) -> None:
         if error := self._dispatcher.error or self._error:
             raise type(error)(*error.args)
+
+    def _await(self) -> None:
+        """Unless someone waits for it, planning takes little time from jobs."""
+        self._check()
+        if not self._is_awaited:
+            self._is_awaited = True
+            self._dispatcher.tell(messages.Await(self._load.model))
 
     def _make_job(
         self,

@@ -45,7 +45,7 @@ class Runtime:
         device: "auto", "cpu", "cuda", "cuda:N", "webgpu", or the name of another ORT provider.
         fps: The frame rate to protect. By default it is learnt from the frame marks.
         budget_ms: A cap on the average inference time per frame.
-        threads: The most threads that a slice uses. By default, one per physical core.
+        threads: How many threads a job uses. By default, one per physical core.
         max_pending: How many unfinished jobs there may be, and `max_pending_bytes`, how many
             bytes of input they may hold.
         cache_dir: Where optimised models and plans are kept, up to `max_cache_bytes`.
@@ -102,6 +102,7 @@ class Runtime:
         self._board = dispatcher.board
         self._scratch = os.path.join(_TEMPORARY, f"asyncinfer-{os.urandom(12).hex()}")
         try:
+            timeout_s = positive("hang_timeout_s", hang_timeout_s)
             config = messages.Configure(
                 device=device,
                 provider_options={str(k): str(v) for k, v in (provider_options or {}).items()},
@@ -110,17 +111,17 @@ class Runtime:
                 budget_ms=None if budget_ms is None else positive("budget_ms", budget_ms),
                 cache_dir=None if cache_dir is None else _absolute(cache_dir),
                 max_cache_bytes=_count("max_cache_bytes", max_cache_bytes),
+                hang_timeout_s=timeout_s,
                 scratch_dir=self._scratch,
                 timeline=timeline,
                 host_pid=os.getpid(),
                 board=dispatcher.board_block,
             )
             restarts = int(positive("max_restarts", max_restarts, or_zero=True))
-            timeout_s = positive("hang_timeout_s", hang_timeout_s)
             if model is not None:
                 self._first = self._describe(model, **load_options)
                 dispatcher.models[self._first._load.model] = self._first
-            self._keeper = Keeper(dispatcher, config, restarts, timeout_s)
+            self._keeper = Keeper(dispatcher, config, restarts)
         except BaseException:
             dispatcher.bell.close()
             raise
@@ -160,12 +161,14 @@ class Runtime:
     def begin_frame(self) -> None:
         """Mark the start of a frame. Raises what a spawned coroutine has raised."""
         dispatcher, marks = self._dispatcher, self._board
-        self._began_ms = now = now_ms()
+        earlier_ms, self._began_ms = self._began_ms, (now := now_ms())
         if self._is_forked:
             self._check()
         if marks.written % 2:  # The last frame was left by an exception, or has no end mark.
             marks.mark(now)
         marks.mark(now)
+        if now - earlier_ms >= limits.STOPPED_MS:
+            dispatcher.tell(messages.Resumed())
         dispatcher.frame, dispatcher.drawer = marks.written // 2, (get_ident(), current_task())
         if self._guest:
             self._step(self._guest)

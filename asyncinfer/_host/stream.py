@@ -83,6 +83,11 @@ class Stream:
     @property
     def wants_input(self) -> bool:
         """Whether an input pushed now would be used soon, rather than go stale or be replaced."""
+        waiting = [*self._sent][1:]
+        if len(waiting) == 1 and self._usual_ms and not self._routes:
+            # The job ahead has not ended yet, and a newer input is worth its copy.
+            stale_ms = max(0.75 * self._dispatcher.period_ms, 0.1 * self._usual_ms)
+            return now_ms() - waiting[0]._began_ms > stale_ms
         return self._wants_input_in(0.0, 0)
 
     def reset(self) -> None:
@@ -105,7 +110,11 @@ class Stream:
                 changed._happened = bool(self._newest or self._failed or stopped)
                 if awaited := next(reversed(self._sent), self._held):
                     dispatcher.before_waiting(awaited, blocking=False)
-            await loop.until(changed)
+            try:
+                await loop.until(changed)
+            finally:
+                if awaited:
+                    dispatcher.after_waiting(awaited)
             try:
                 if job := self.poll():
                     return job

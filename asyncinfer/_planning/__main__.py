@@ -3,7 +3,6 @@
 import os
 import threading
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import psutil
 
 from .._devices import open_device
 from .._devices.device import explain
-from .._transport import system
+from .._transport import system, tensors
 from .._transport.channel import Channel
 from .._transport.memory import Arena
 from .._vocabulary import messages
@@ -24,54 +23,42 @@ from .survey import Bench
 
 class Service:
     def __init__(self, channel: Channel, config: messages.Configure) -> None:
-        assert config.threads
-        self._channel = channel
-        self._threads = config.threads
+        self._channel, self._config = channel, config
         self._device = open_device(config.device, config.provider_options)
-        self._cache = Cache(config, self._device.hardware, config.threads)
+        self._cache = Cache(config, self._device.hardware)
         self._reported = messages.Step("", 0)
 
-    def answer(self, request: messages.Optimise | messages.Cut, *, is_disturbed: bool) -> Any:
+    def answer(self, request: messages.Optimise | messages.Cut) -> Any:
         self._reported = messages.Step("", 0)
         try:
             if isinstance(request, messages.Optimise):
                 self._report("optimising", 0)
                 return optimise(request.load, self._device, self._cache)
-            return self._cut(request, is_disturbed)
+            return self._cut(request)
         except UnusableInputs:
             return []
         except Error as error:
             return error
         except Exception as error:
-            return ModelError(f"cannot load {request.load.label}: {explain(error)}")
+            if isinstance(request, messages.Optimise):
+                return ModelError(f"cannot load {request.load.label}: {explain(error)}")
+            return ModelError(explain(error))
 
-    def _cut(self, request: messages.Cut, is_disturbed: bool) -> list[StoredPlan]:
+    def _cut(self, request: messages.Cut) -> list[StoredPlan]:
+        config, memory = self._config, self._channel.peer_memory
+        assert config.threads
         entry = self._cache.open(Path(request.folder))
-        bench = Bench(self._device, entry.folder, self._threads)
-        planner = Planner(entry, request.load.slice_ms, bench, self._report)
-        started, busy = time.perf_counter(), _others_busy_s()
-        plans = planner.plan(request.feeds)
-        elapsed_s = time.perf_counter() - started
-        spare_cores = system.usable_cores() - self._threads
-        # The system counts in ticks of 10 ms, which say nothing of a very short plan.
-        crowded = _others_busy_s() - busy > max(0.05, elapsed_s * (spare_cores + 0.3))
-        # Only `Disturbed` can arrive during a request.
-        if self._channel.receive() or is_disturbed or crowded:
-            plans = [StoredPlan(replace(plan, provisional=True), graphs) for plan, graphs in plans]
-        for stored in plans:
-            weights = planner.split.weights if planner.split and stored.plan.split_nodes else []
-            self._cache.store_plan(entry, stored, weights)
+        bench = Bench(self._device, entry.folder, config.threads)
+        planner = Planner(entry, request.load.slice_ms, config.most_slices, bench, self._report)
+        feeds = request.feeds and {n: tensors.unpack(p, memory) for n, p in request.feeds.items()}
+        plans = planner.plan(feeds, request.whole_ms)
+        self._cache.store_plans(entry, plans, planner.split.weights if planner.split else [])
         return plans
 
     def _report(self, name: str, progress: float) -> None:
         if name != self._reported.name or progress > self._reported.progress + 0.02:
             self._reported = messages.Step(name, progress)
             self._channel.send_waiting(self._reported)
-
-
-def _others_busy_s() -> float:
-    times = psutil.cpu_times()
-    return times.user + times.system + getattr(times, "nice", 0.0) - time.process_time()
 
 
 def _die_with(parent: psutil.Process) -> None:
@@ -81,19 +68,16 @@ def _die_with(parent: psutil.Process) -> None:
 
 
 def main() -> None:
+    system.lower_thread(idle=False)
     channel = Channel(system.inherited_socket(), Arena())
     threading.Thread(target=_die_with, args=[psutil.Process(os.getppid())], daemon=True).start()
     try:
         while True:
-            mail = channel.receive_waiting()
-            disturbed = any(isinstance(message, messages.Disturbed) for message in mail)
-            for message in mail:
+            for message in channel.receive_waiting():
                 if isinstance(message, messages.Configure):
                     service = Service(channel, message)
-                elif not isinstance(message, messages.Disturbed):
-                    channel.send_waiting(
-                        messages.Answer(service.answer(message, is_disturbed=disturbed))
-                    )
+                else:
+                    channel.send_waiting(messages.Answer(service.answer(message)))
     except EOFError:
         os._exit(0)
 

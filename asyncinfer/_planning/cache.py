@@ -23,9 +23,10 @@ from .._transport import system
 from .._vocabulary.errors import ModelError
 from .._vocabulary.limits import MAX_PLANS
 from .._vocabulary.messages import Configure, Load
-from .._vocabulary.plan import Plan, Signature
+from .._vocabulary.plan import Plan, Signature, bucket_of
 
-FORMAT = "plans-1"
+FORMAT = "plans-2"
+_OLD_FORMATS = ("plans-1",)
 _MANIFEST = "entry.json"
 
 
@@ -75,10 +76,21 @@ def _name(*parts: Any) -> str:
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
+def may_hold(config: Configure, load: Load) -> bool:
+    """A quick guess, which needs no device, at whether the cache has the model."""
+    with suppress(OSError, ValueError):
+        return bool(load.folder or any(location(config.cache_dir).glob(f"{_size(load)}-*")))
+    return True
+
+
+def _size(load: Load) -> int:
+    return Path(load.path).stat().st_size
+
+
 class Cache:
-    def __init__(self, config: Configure, hardware: str, threads: int) -> None:
+    def __init__(self, config: Configure, hardware: str) -> None:
         self._hardware = hardware
-        self._threads = threads
+        self._cutting = config.threads, config.most_slices
         self._limit = config.max_cache_bytes
         self._roots = [location(config.cache_dir), Path(config.scratch_dir)]
 
@@ -95,7 +107,7 @@ class Cache:
         try:
             if path.exists() and not path.is_file():
                 raise ModelError(f"{load.label} is not a file; give the path of an .onnx file")
-            return _name(digest(path), load.outputs, self._hardware)
+            return f"{_size(load)}-{_name(digest(path), load.outputs, self._hardware)}"
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             raise ModelError(f"cannot read {load.label}: {cause}") from None
@@ -146,37 +158,41 @@ class Cache:
         self._evict(folder)
         return folder
 
-    def store_plan(self, entry: Entry, stored: StoredPlan, weights: list[Path]) -> None:
-        """Keep a plan for later runs. A cache that cannot take it is no reason to fail."""
-        plan = stored.plan
-        name = f"{self._prefix(entry, plan.slice_ms)}-{_name(plan.shapes, plan.split_nodes > 0)}"
+    def store_plans(self, entry: Entry, plans: list[StoredPlan], weights: list[Path]) -> None:
+        """Keep the plans for one bucket of shapes, in place of any earlier ones.
+
+        A cache that cannot take them is no reason to fail.
+        """
+        first = plans[0].plan
+        name = f"{self._prefix(entry, first.slice_ms)}-{_name(bucket_of(first.shapes))}"
         with suppress(OSError), self.staging(entry.folder.parent) as staged:
             with zipfile.ZipFile(staged / name, "w") as archive:
-                archive.writestr("plan.json", plan.to_json())
+                archive.writestr("plans.json", json.dumps([plan.to_json() for plan, _ in plans]))
                 archive.writestr("weights.json", json.dumps({p.name: digest(p) for p in weights}))
-                for index, graph in enumerate(stored.graphs):
-                    archive.writestr(f"{index}.onnx", graph)
+                for number, (_, graphs) in enumerate(plans):
+                    for index, graph in enumerate(graphs):
+                        archive.writestr(f"{number}/{index}.onnx", graph)
             (staged / name).replace(entry.folder / f"{name}.plan")
             for old in _newest_first(entry.folder.glob("*.plan"))[4 * MAX_PLANS :]:
                 old.unlink()
         if weights:
             self._evict(entry.folder)
 
-    def plans(self, entry: Entry, slice_ms: float) -> list[StoredPlan]:
+    def plans(self, entry: Entry, slice_ms: float) -> list[list[StoredPlan]]:
+        """What `store_plans` was given, oldest first."""
         found = []
         paths = entry.folder.glob(f"{self._prefix(entry, slice_ms)}-*.plan")
-        for path in _newest_first(paths)[:MAX_PLANS]:
+        for path in reversed(_newest_first(paths)[:MAX_PLANS]):
             # Whatever is wrong with a file, the cure is to plan again.
             with suppress(Exception), zipfile.ZipFile(path) as archive:
-                plan = Plan.from_json(archive.read("plan.json"))
-                count = 0 if plan.reason else len(plan.slices)
-                graphs = [archive.read(f"{index}.onnx") for index in range(count)]
                 if _matches(entry.folder, json.loads(archive.read("weights.json"))):
-                    found.append(StoredPlan(plan, graphs))
+                    found.append(list(_read_plans(archive)))
         return found
 
     def sweep(self) -> None:
-        """Remove what killed planners left half done."""
+        """Remove what killed planners left half done, and what earlier releases kept."""
+        for name in _OLD_FORMATS:
+            shutil.rmtree(self._roots[0].with_name(name), ignore_errors=True)
         for folder in self._roots[0].glob("staging-*-*"):
             with suppress(ValueError):
                 if not psutil.pid_exists(int(folder.name.split("-")[1])):
@@ -196,7 +212,7 @@ class Cache:
         return None
 
     def _prefix(self, entry: Entry, slice_ms: float) -> str:
-        return _name(entry.token, float(slice_ms), self._threads)
+        return _name(entry.token, float(slice_ms), self._cutting)
 
     def _evict(self, newest: Path) -> None:
         self.sweep()
@@ -212,6 +228,12 @@ class Cache:
     def _remove(self, folder: Path) -> None:
         with suppress(OSError), self.staging(folder.parent) as doomed:
             folder.rename(doomed / "entry")
+
+
+def _read_plans(archive: zipfile.ZipFile) -> Iterator[StoredPlan]:
+    for number, plan in enumerate(map(Plan.from_json, json.loads(archive.read("plans.json")))):
+        count = 0 if plan.reason else len(plan.slices)
+        yield StoredPlan(plan, [archive.read(f"{number}/{index}.onnx") for index in range(count)])
 
 
 def _manifest(folder: Path) -> dict[str, Any]:

@@ -42,11 +42,19 @@ def choose_cuts(
 
 
 def cut(
-    graph: Graph, survey: Survey, slice_ms: float, pieces: Sequence[Piece], *, on_gpu: bool
+    graph: Graph,
+    survey: Survey,
+    slice_ms: float,
+    most: int,
+    pieces: Sequence[Piece],
+    *,
+    on_gpu: bool,
 ) -> tuple[list[Slice], list[bytes]]:
-    """Give each slice, with its cost as surveyed, and its model."""
+    """Give each slice, with its cost as surveyed, and its model. To keep to `most`, they grow."""
     legal = _legal_cuts(graph, anywhere=slice_ms == 0, on_gpu=on_gpu)
-    cuts = choose_cuts(survey.costs_ms, _live_bytes(graph, survey, pieces), legal, slice_ms)
+    live_bytes = _live_bytes(graph, survey, pieces)
+    while len(cuts := choose_cuts(survey.costs_ms, live_bytes, legal, slice_ms)) > most + 1:
+        slice_ms = max(slice_ms * (1 + _NEGLIGIBLE), sum(survey.costs_ms) / most)
     return slices_between(graph, survey, cuts, pieces)
 
 
@@ -94,7 +102,6 @@ def slices_between(
         slices.append(
             Slice(
                 cost_ms=sum(survey.costs_ms[start:end]),
-                narrow_cost_ms=None,
                 nodes=len(group),
                 operators=tuple(name for name, _ in shares.most_common(3)),
                 cut_bytes=live_bytes[end],

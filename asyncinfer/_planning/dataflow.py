@@ -11,7 +11,7 @@ _SHAPED_BY_SHAPES = ELEMENTWISE | PRODUCTS | ROWWISE | WINDOWED | frozenset({
     "GroupNormalization", "BatchNormalization", "DepthToSpace", "SpaceToDepth", "GridSample",
     "ReorderInput", "ReorderOutput", "Attention", "MultiHeadAttention", "CumSum", "Trilu",
     "EmbedLayerNormalization", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "ArgMax",
-    "Flatten", "Identity", "Shape", "Size", "RandomNormalLike", "RandomUniformLike",
+    "Flatten", "Identity", "Shape", "Size", "RandomNormalLike", "RandomUniformLike", "LSTM", "GRU",
 })  # fmt: skip
 _SHAPED_BY_LATER_INPUTS = frozenset({
     "Reshape", "Squeeze", "Unsqueeze", "Expand", "Slice", "Split", "Tile", "Pad", "Resize",

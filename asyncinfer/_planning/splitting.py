@@ -14,6 +14,7 @@ from .bands import Banded, Builder, Layout, even_bounds
 from .compare import same
 from .dataflow import trace
 from .graph import Graph, attribute, reads
+from .rounding import Rounding
 from .rules import BLOCKED, WINDOWED, Rule, chain_bands, find_rule, reshape_bands
 from .survey import Bench, Survey, produced_by
 
@@ -39,7 +40,7 @@ def split(
     graph: Graph, survey: Survey, slice_ms: float, bench: Bench, progress: Callable[[float], None]
 ) -> Split | None:
     """Give a graph for the surveyed shapes alone, or None if no node needs or allows splitting."""
-    if not slice_ms or max(survey.costs_ms) <= slice_ms * OVERSIZE:
+    if max(survey.costs_ms) <= slice_ms * OVERSIZE:
         return None
     chooser = _Chooser(graph, survey, slice_ms, bench)
     builder, count = chooser.builder, 0
@@ -89,6 +90,7 @@ class _Chooser:
         )
         self._block = _probe_block(graph, bench)
         self._blocked: set[str] = set()
+        self._rounding = Rounding(graph, survey, bench)
 
     def choose(self, node: NodeProto, cost_ms: float) -> Rewrite | None:
         shapes, nbytes = self._survey.shapes, self._survey.nbytes
@@ -101,6 +103,8 @@ class _Chooser:
         largest = max(nbytes.get(name, 0) for name in names)
         # Carrying bands on saves putting a large tensor together, which would itself be oversize.
         if cost_ms <= self._slice_ms * OVERSIZE and not (held and largest > self._band_bytes):
+            return None
+        if not self._rounding.survives_splitting(node):
             return None
 
         if node.op_type == "Reshape":
@@ -204,5 +208,5 @@ def _probe_block(graph: Graph, bench: Bench) -> int:
     node = helper.make_node("ReorderInput", [source], [target], domain=BLOCKED)
     values: dict[str, Any] = {source: np.zeros((1, 4, 1, 1), np.float32)}
     types = {source: helper.make_tensor_type_proto(1, [1, 4, 1, 1])}
-    bench.stage(graph.extract([node], [target], types)).run(values)
+    bench.time(bench.stage(graph.extract([node], [target], types)), values)
     return int(values[target].shape()[1])

@@ -45,23 +45,21 @@ class Survey:
             self.samples[name] = value
 
 
-@dataclass(frozen=True)
 class Bench:
     """Somewhere to run parts of one model."""
 
-    device: Device
-    folder: Path
-    threads: int
+    def __init__(self, device: Device, folder: Path, threads: int) -> None:
+        self.device, self.folder, self.threads = device, folder, threads
+        self.options = device.run_options()
 
-    def stage(self, graph: bytes, threads: int = 0) -> Stage:
-        session = self.device.session(graph, self.folder, threads or self.threads)
-        return Stage(self.device, session)
+    def stage(self, graph: bytes) -> Stage:
+        return Stage(self.device, self.device.session(graph, self.folder, self.threads))
 
     def time(self, stage: Stage, values: dict[str, Any], repeats: int = 1) -> float:
-        self.device.begin()
+        began = self.device.begin()
         for _ in range(repeats):
-            stage.run(values)
-        return self.device.finish()
+            stage.run(values, self.options)
+        return self.device.finish(began)
 
     def overhead_ms(self) -> float:
         """What running and waiting cost when there is nothing to compute."""
@@ -70,14 +68,14 @@ class Bench:
 
     @contextmanager
     def limited(self, seconds: float) -> Iterator[None]:
-        timer = threading.Timer(seconds, self.device.abort)
+        timer = threading.Timer(seconds, setattr, (self.options, "terminate", True))
         timer.start()
         try:
             yield
         finally:
             timer.cancel()
             timer.join()
-            self.device.run_options.terminate = False
+            self.options.terminate = False
 
 
 def survey(
@@ -98,8 +96,7 @@ def survey(
         if node.op_type in ALIASES:
             cost_ms = 0
         else:
-            trials = [bench.time(stage, values, repeats) for _ in range(1 if cost_ms > 10 else 2)]
-            cost_ms = min(cost_ms, (min(trials) - overhead_ms) / repeats)
+            cost_ms = min(cost_ms, (bench.time(stage, values, repeats) - overhead_ms) / repeats)
         result.costs_ms.append(max(cost_ms, _NODE_FLOOR_MS))
         for arg in stage.session.get_outputs():
             result.types[arg.name] = parse_type(arg.type)

@@ -1,7 +1,7 @@
-"""Which slice runs when. Times go in and decisions come out: there is no clock or I/O here."""
+"""What runs when. Times go in and decisions come out: there is no clock or I/O here."""
 
-from .costs import Costs, Form
+from .costs import Cost, SliceCosts
 from .queue import Task
-from .scheduler import Grant, Scheduler, Wait
+from .scheduler import Form, Grant, Scheduler
 
-__all__ = ["Costs", "Form", "Grant", "Scheduler", "Task", "Wait"]
+__all__ = ["Cost", "Form", "Grant", "Scheduler", "SliceCosts", "Task"]

@@ -1,42 +1,50 @@
-"""What slices really cost, at frame pace and for one set of input shapes."""
+"""What jobs and slices have cost of late, for one bucket of input shapes."""
 
-import enum
+import math
+from collections import deque
 from collections.abc import Sequence
+from statistics import median_low
+
+_RUNS = 3
+"""With so many, one run that was disturbed changes nothing, and a change is followed in two."""
 
 
-class Form(enum.Enum):
-    """The ways in which one model can be run."""
+class Cost:
+    """Of a whole job. Until one has run it is unknown: anything from 0 to infinity."""
 
-    WHOLE = enum.auto()
-    WIDE = enum.auto()
-    NARROW = enum.auto()
-    """Slices on half the threads, which leaves the other cores to the frame."""
+    def __init__(self) -> None:
+        self.least_ms, self.most_ms = 0.0, math.inf
+        self.tried_ms = -math.inf
+        """When a job last ran, to its end or not."""
+        self._recent: deque[float] = deque(maxlen=_RUNS)
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self._recent)
+
+    def learn(self, took_ms: float) -> None:
+        self._recent.append(took_ms)
+        self.least_ms, self.most_ms = min(self._recent), max(self._recent)
 
 
-class Costs:
-    """Each estimate is the median of the last three runs.
+class SliceCosts:
+    """Of each slice of one plan. The first measurement replaces the guess."""
 
-    One run that was pre-empted changes nothing, and a real change is followed within two jobs.
-    """
-
-    def __init__(self, wide_ms: Sequence[float], narrow_ms: Sequence[float | None] = ()) -> None:
-        self.wide_ms = list(wide_ms)
-        self.narrow_ms = list(narrow_ms) or [None] * len(wide_ms)
-        self._recent: dict[tuple[Form, int], tuple[float, float]] = {}
+    def __init__(self, guesses_ms: Sequence[float]) -> None:
+        self.usual_ms = list(guesses_ms)
+        self._recent: list[tuple[float, ...]] = [()] * len(guesses_ms)
 
     def __len__(self) -> int:
-        return len(self.wide_ms)
+        return len(self.usual_ms)
 
-    def of(self, form: Form, index: int) -> float:
-        narrow_ms = self.narrow_ms[index]
-        return narrow_ms if form is Form.NARROW and narrow_ms is not None else self.wide_ms[index]
+    def least_ms(self) -> list[float]:
+        """What each slice has been shown to need; 0 until it has run often enough to show it."""
+        return [min(recent) if len(recent) == _RUNS else 0.0 for recent in self._recent]
 
-    def learn(self, form: Form, first: int, count: int, took_ms: float) -> None:
+    def learn(self, first: int, count: int, took_ms: float) -> None:
         """Slices that were timed together share the time as their estimates do."""
-        table = self.narrow_ms if form is Form.NARROW else self.wide_ms
-        estimates = [max(1e-3, self.of(form, index)) for index in range(first, first + count)]
-        scale = took_ms / sum(estimates)
-        for index, estimate in enumerate(estimates, first):
-            older, old = self._recent.get((form, index), (estimate, estimate))
-            self._recent[form, index] = old, estimate * scale
-            table[index] = sorted((older, old, estimate * scale))[1]
+        shares = [max(1e-3, cost_ms) for cost_ms in self.usual_ms[first : first + count]]
+        scale = took_ms / sum(shares)
+        for index, share in enumerate(shares, first):
+            recent = self._recent[index] = (*self._recent[index][1 - _RUNS :], share * scale)
+            self.usual_ms[index] = median_low(recent)

@@ -4,36 +4,39 @@ Only the intervals from one beginning to the next are trusted. The time between 
 may hold a wait for vsync, and rendering goes on after the second.
 """
 
+import math
 from collections import deque
 from statistics import median
 
-from .load import Load
-
-STOPPED_MS = 250.0
-"""Frames have stopped when no mark has come for this long."""
+from .._vocabulary.limits import STOPPED_MS
 
 _WINDOW = 15
-_QUIET_FRAMES = 5
+_QUIET_FRAMES = 3
+_LATE = 1.25
 _DRIFT = 1.05
-_LOOK_MS = 0.2
+_LOOKS = 16
+"""How often in a period to look for a mark that is overdue."""
 
 
 class FrameClock:
-    def __init__(self, fps: float | None, cores: int) -> None:
-        self.count = 0
-        self.late_count = 0
+    def __init__(self, fps: float | None) -> None:
+        self.count = self.late_count = 0
         self.period_ms = self._shortest_ms = 1000 / fps if fps else 0.0
-        self.begin_ms = self.end_ms = self.marked_ms = float("-inf")
+        self.begin_ms = self.end_ms = self.marked_ms = -math.inf
         self.is_open = False
         self.wants_quiet = not fps
         """The period is in doubt, and only frames without inference can settle it."""
+        self.busy_ms = 0.0
+        """How long the host's own work in a frame usually takes."""
+        self.tail_ms = 0.0
+        """How much of that comes after the end mark, going by the processor time that it uses."""
         self._intervals: deque[float] = deque(maxlen=_WINDOW)
+        self._marked = deque([0.0], maxlen=_WINDOW)
+        self._used: deque[float] = deque(maxlen=_WINDOW)
         self._quiet: list[float] = []
-        self._jitter_ms = 0.0
+        self._jitter_ms = self._cpu_ms = self._interval_ms = 0.0
         self._stops = 0
-        self._cpu_ms = self._interval_ms = 0.0
-        self._marked = deque([0.0], maxlen=7)
-        self.load = Load(cores)
+        self._slowed_at = self._doubt_at = math.inf
 
     def is_running(self, now_ms: float) -> bool:
         # A loop that stops after every frame has none worth protecting.
@@ -45,17 +48,14 @@ class FrameClock:
         return self.begin_ms + self.period_ms - self._jitter_ms
 
     def next_look_ms(self, now_ms: float) -> float:
-        """When to look for the next mark. The host does not call, since that would cost it time."""
+        """When the next end mark may be there. The host does not call, as that costs it time."""
         # Frames may come faster than the rate that is protected.
-        following_ms = min(self.next_begin_ms, self.begin_ms + self._interval_ms)
-        expected_ms = self.begin_ms + min(self._marked) if self.is_open else following_ms
-        patience_ms = max(_LOOK_MS, (now_ms - expected_ms) / 10)
-        return min(max(expected_ms, now_ms + patience_ms), self.marked_ms + STOPPED_MS)
+        begin_ms = self.begin_ms + (not self.is_open) * min(self.period_ms, self._interval_ms)
+        expected_ms = begin_ms + min(self._marked)
+        patience_ms = max((self.period_ms or _LOOKS) / _LOOKS, (now_ms - expected_ms) / 4)
+        return max(expected_ms, now_ms + patience_ms)
 
-    def end(self, at_ms: float, cpu_ms: float) -> None:
-        """`cpu_ms` is 0 where it was not read."""
-        if cpu_ms and at_ms > self.begin_ms:
-            self.load.learn_width((cpu_ms - self._cpu_ms) / (at_ms - self.begin_ms))
+    def end(self, at_ms: float) -> None:
         self._marked.append(at_ms - self.begin_ms)
         self.end_ms = self.marked_ms = at_ms
         self.is_open = False
@@ -64,41 +64,57 @@ class FrameClock:
         """Say whether the frame that this closes was late; None if that cannot be told."""
         interval_ms, resumed = at_ms - self.begin_ms, at_ms - self.marked_ms >= STOPPED_MS
         self._stops = self._stops + 1 if interval_ms >= 0.9 * STOPPED_MS else 0
-        used_ms = cpu_ms - self._cpu_ms
+        used_ms, self._cpu_ms = cpu_ms - self._cpu_ms, cpu_ms
         self.begin_ms = self.marked_ms = at_ms
-        self._cpu_ms, self.is_open = cpu_ms, True
+        self.is_open = True
         self.count += 1
         if resumed or interval_ms <= 0:
             return None
         self._interval_ms = interval_ms
-        self.load.weigh(self._marked[-1], used_ms, self.period_ms)
-        if self.wants_quiet:
-            if not disturbed:
-                self._settle(interval_ms)
+        self._used.append(used_ms)
+        marked_ms = median(self._marked)
+        self.busy_ms = max(marked_ms, median(self._used))
+        self.tail_ms = self.busy_ms - marked_ms
+        if self.wants_quiet and not disturbed:
+            self._settle(interval_ms)
+        elif self.period_ms and not self.wants_quiet and self._has_slowed(interval_ms, disturbed):
+            self.wants_quiet = True
+            return True
+        if not self.period_ms:
             return None
-        late = interval_ms > self.period_ms * 1.12 + 2 * self._jitter_ms
+        late = interval_ms > self.period_ms * _LATE + 2 * self._jitter_ms
         self.late_count += late
-        self._intervals.append(interval_ms)
-        if len(self._intervals) == _WINDOW:
-            usual_ms = median(self._intervals)
-            # A loop that has slowed may have done so because of us. That must not become normal.
-            if usual_ms > self.period_ms * _DRIFT + self._jitter_ms:
-                self.wants_quiet = late = True
-            else:
-                faster = usual_ms < self.period_ms or not disturbed
-                self._adopt(self._intervals, usual_ms if faster else self.period_ms)
+        if self.count >= self._doubt_at:
+            # The host may have recovered, with inference now all that keeps it slow.
+            self._doubt_at += self.count - self._slowed_at
+            self.wants_quiet = True
         return late
+
+    def _has_slowed(self, interval_ms: float, disturbed: bool) -> bool:
+        """A loop that has slowed may have done so because of us. That must not become normal."""
+        self._intervals.append(interval_ms)
+        if len(self._intervals) < _WINDOW:
+            return False
+        usual_ms = median(self._intervals)
+        if usual_ms > self.period_ms * _DRIFT + self._jitter_ms:
+            return True
+        # Running medians wander, and keeping only their lows would ratchet the period down.
+        if not disturbed or usual_ms * _DRIFT < self.period_ms:
+            self._adopt(usual_ms)
+        self._jitter_ms = 2 * median([abs(interval - usual_ms) for interval in self._intervals])
+        return False
 
     def _settle(self, interval_ms: float) -> None:
         self._quiet.append(interval_ms)
         if len(self._quiet) == _QUIET_FRAMES:
-            self._adopt(self._quiet, median(self._quiet))
+            self._adopt(median(self._quiet))
             self._quiet, self.wants_quiet = [], False
             self._intervals.clear()
 
-    def _adopt(self, intervals: deque[float] | list[float], period_ms: float) -> None:
-        centre_ms = median(intervals)
-        # Running medians wander, and keeping only their lows would ratchet the period down.
-        if self.wants_quiet or abs(period_ms - self.period_ms) > self.period_ms * 0.02:
-            self.period_ms = max(self._shortest_ms, period_ms)
-        self._jitter_ms = 2 * median(abs(interval - centre_ms) for interval in intervals)
+    def _adopt(self, period_ms: float) -> None:
+        period_ms = max(self._shortest_ms, period_ms)
+        if period_ms > self.period_ms * _LATE > 0:
+            self._slowed_at, self._doubt_at = self.count, self.count + _WINDOW
+        elif period_ms * _LATE < self.period_ms:
+            self._doubt_at = math.inf
+        self.period_ms = period_ms

@@ -1,74 +1,59 @@
-"""Turns the frame clock, the governor and the queue into one decision at a time.
+"""The policy: which task runs, in what form, and for how long.
 
-The first of these that applies decides:
+The system already pre-empts work at idle priority, so on the CPU the cheapest way comes first: the
+whole model, all the time. Only if that makes frames late does inference keep to the gaps between
+them, in slices. A GPU has no priorities, so there it starts in the gaps.
 
-1. With no frames, or a host that is waiting for the job, run at once and at full speed.
-2. Once `budget_ms` is spent, wait for the next frame.
-3. A job too small to matter runs at once.
-4. While the period is being learnt, wait.
-5. If inference has had less than its floor, run a slice where the gap would open. If the polite
-   lane is being starved, run it at normal priority.
-6. In a gap, run the slices that will end before the next frame.
-7. If the governor allows overlap, run anyway; uncut, once it has long been harmless.
-8. A slice that no gap could hold starts at the top of one. Any other waits for the next.
+Events change the scheduler's state. Questions never do.
 """
 
+import enum
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._vocabulary.limits import FLOOR, QUICK_MS, STOPPED_MS
 from .._vocabulary.records import Mode
-from .costs import Form
-from .crowding import Crowding
+from .backoff import Backoff
 from .frames import FrameClock
-from .governor import Governors, Level
 from .queue import Queue, Task
 
-FLOOR = 0.05
-"""The share of the time that inference gets when frames leave none."""
-
-_WIDE_LOAD, _WIDE_SPARE_MS = 0.6, 4.0
-"""Wide overlap can cost a frame a scheduler tick, and gains little beside a busy host. So it is
-tried only below this load, and if even the heavy frames have that much to spare."""
-
-_SLACK_MS, _STARVED_MS, _MAX_ARREARS_MS = 2.0, 10.0, 5000.0
+_GRANT_MS = 8.0
+"""The most slices granted at once, so that the policy is asked again within a frame."""
+_WAKE_MS = 0.25
 _TINY_SHARE = 0.02  # Of a period, for all tiny jobs together.
-_MAX_IN_FLIGHT_MS = 8.0
-_WHOLE_AFTER_MS = 5000.0
-_CUTS_COST = 1.1  # About how much faster a model runs uncut.
-_WAKE_MS = 0.3
-_CHORE_GAP_MS = 1.5
-_CHORE_FLOOR = 0.3  # With no gaps, a lesser share would keep a first result away for minutes.
+_LEAST_GAP = 0.25
+"""Of the time after the end mark. A host with busy threads of its own would seem to leave none."""
+_REMEMBERED_MS = 5000.0
+"""How long contention between tasks, and starvation by other programs, are taken to last."""
+_SECOND_MS = 1000.0
+_GPU_DEBT = 5
+
+
+class Level(enum.IntEnum):
+    """How much of a frame inference uses."""
+
+    LATE_GAP = 0
+    """The second half of each gap, in case rendering goes on longer than can be seen."""
+    GAP = 1
+    OVERLAP = 2
+
+
+class Form(NamedTuple):
+    sliced: bool
+    background: bool
+    """At idle priority, on threads that do not spin."""
 
 
 class Grant(NamedTuple):
     task: Task
-    slices: int
     form: Form
-    polite: bool
-    """Run at the lowest priority, so that the host pre-empts it."""
-
-    @property
-    def usual_ms(self) -> float:
-        """What its slices take on all threads. Ask before the task moves on."""
-        return sum(self.task.costs.wide_ms[self.task.next : self.task.next + self.slices])
-
-
-class Wait(NamedTuple):
+    slices: int
+    began_ms: float
     until_ms: float
-    """Or until a job comes."""
-
-
-@dataclass
-class _Frame:
-    """What inference did between one beginning and the next."""
-
-    used: Level | None = None
-    progress_ms: float = 0.0
-    tiny_ms: float = 0.0
-    ran_dry: bool = False
-    """Its progress says nothing of the level: work ran out, or came in one lump."""
-    is_excused: bool = False
+    """No slice but the first may start that would end later."""
+    level: Level | None
+    """None if it was granted with no regard to frames."""
+    is_tiny: bool = False
 
 
 class Scheduler:
@@ -77,206 +62,272 @@ class Scheduler:
         *,
         fps: float | None = None,
         budget_ms: float | None = None,
-        cores: int = 1,
         on_gpu: bool = False,
+        slots: int = 1,
     ) -> None:
-        self.frames = FrameClock(fps, cores)
+        """`slots` is how many grants can run at once."""
+        self.frames = FrameClock(fps)
         self.queue = Queue()
+        self.running: dict[Task, Grant] = {}
         self.gpu_tail_ms = 0.0
         """How long the GPU goes on drawing after a frame's end mark, where that is measured."""
-        self.crowding = Crowding()
-        self._governors, self._on_gpu = Governors(on_gpu=on_gpu), on_gpu
+        self.is_hurried = False
+        """The host is waiting for a job, so there is no frame to spare."""
+        self._on_gpu, self._slots = on_gpu, slots
         self._allowance_ms = self._budget_ms = budget_ms or math.inf
-        self._owed_ms = 0.0
-        self._decided_ms: float | None = None
-        self._hurried: Task | None = None
-        self._running: Level | None = None
-        self._frame = _Frame()
-        self._gap_is_used = self._is_whole = False
-        self._floor_ms = 0.0
+        self._overlap, self._gap = Backoff(_GPU_DEBT * on_gpu), Backoff()
+        self._contended_until_ms = self._starved_until_ms = self._harmed_ms = -math.inf
+        self._floor_due_ms = -math.inf
+        self._is_planning = False
+        # What has happened since the frame began.
+        self._used: Level | None = None
+        self._tiny_ms = 0.0
+        self._gap_is_used = self._is_excused = False
+
+    # Events.
+
+    def mark(self, begins: bool, at_ms: float, cpu_ms: float = 0.0) -> None:
+        """`cpu_ms` is the processor time that the host has used up to a beginning."""
+        if not begins:
+            self.frames.end(at_ms)
+            self._gap_is_used = False
+            return
+        late = self.frames.begin(at_ms, cpu_ms, disturbed=self._used is not None)
+        if late is not None and not self._is_excused:
+            self._judge(late, at_ms)
+        self._used, self._tiny_ms, self._is_excused, self.is_hurried = None, 0.0, False, False
+        self._allowance_ms = min(self._budget_ms, self._allowance_ms + self._budget_ms)
+        for grant in self.running.values():
+            self._note_use(grant)
+        self.planning(self._is_planning, at_ms)
+
+    def hurry(self) -> None:
+        self.is_hurried = self._is_excused = True
+
+    def add(self, task: Task, now_ms: float) -> None:
+        if not self.queue:  # Time with nothing to run earns nothing.
+            self._floor_due_ms = max(self._floor_due_ms, now_ms + 2 * self.frames.period_ms)
+        self.queue.add(task)
+
+    def started(self, grant: Grant) -> None:
+        task = grant.task
+        if self._slots == 1 or not grant.is_tiny:
+            others = (other for other in self.queue if not other.is_blocked)
+            if any(self._contends(task, other) for other in others):
+                self._contended_until_ms = grant.began_ms + _REMEMBERED_MS
+        self.running[task] = grant
+        self._tiny_ms += task.cost.most_ms if grant.is_tiny else 0.0
+        self._gap_is_used |= not grant.is_tiny
+        self._note_use(grant)
+
+    def finished(self, grant: Grant, took_ms: float, now_ms: float) -> None:
+        """Report a grant as over, however it ended, after the marks that came during it."""
+        del self.running[grant.task]
+        grant.task.cost.tried_ms = now_ms
+        self.queue.charge(grant.task, took_ms)
+        if grant.level is not None or (grant.is_tiny and self.frames.is_running(now_ms)):
+            self._allowance_ms -= took_ms
+            earned_ms = max(self._floor_due_ms, grant.began_ms) + took_ms / FLOOR
+            self._floor_due_ms = min(earned_ms, now_ms + max(STOPPED_MS, took_ms / FLOOR))
+
+    def planning(self, is_running: bool, now_ms: float) -> None:
+        self._is_planning = is_running
+        if is_running:
+            self._use(self._level(now_ms))
+
+    def starved(self, now_ms: float) -> None:
+        """Other programs leave nothing for work at idle priority."""
+        self._starved_until_ms = now_ms + _REMEMBERED_MS
+
+    # Questions.
+
+    def next_task(self) -> Task | None:
+        """The task with the best claim, if it need not wait for one that is running."""
+        for task in self.queue:
+            grant = self.running.get(task)
+            if task.is_blocked or (grant and not grant.form.sliced):
+                continue  # An uncut run cannot make way, so the next one runs beside it.
+            if grant or any(self._is_behind(task, other) for other in self.running.values()):
+                return None
+            return task
+        return None
+
+    def forms_for(self, task: Task, now_ms: float) -> list[Form]:
+        """The best form for the task, then those that will do until that one is ready."""
+        has_frames, is_free = self.frames.is_running(now_ms), self._is_free(now_ms)
+        if self._on_gpu or now_ms < self._starved_until_ms:
+            lanes = [False]
+        else:
+            lanes = [True] if has_frames and not self._is_tiny(task, now_ms) else [False, True]
+        is_long = task.cost.most_ms > task.slice_ms and not self._is_tiny(task, now_ms)
+        is_bounded = not is_free and (self._on_gpu or self._budget_ms < math.inf)
+        keeps_to_gaps = not is_free and self._level(now_ms) < Level.OVERLAP
+        if task.must_slice or task.next or (is_long and is_bounded):
+            cuts = [True]
+        elif is_long and (keeps_to_gaps or now_ms < self._contended_until_ms):
+            cuts = [True, False]
+        else:
+            cuts = [False, True] if is_long else [False]
+        return [Form(sliced, background) for sliced in cuts for background in lanes]
+
+    def grant(self, task: Task, form: Form, now_ms: float) -> Grant | None:
+        """What the task may run now, in a form that is ready. None is to wait."""
+
+        def granted(level: Level | None, until_ms: float, is_tiny: bool = False) -> Grant:
+            count = _fitting(task, until_ms - now_ms) if form.sliced else 1
+            return Grant(task, form, count, now_ms, until_ms, level, is_tiny)
+
+        frames, is_free = self.frames, self._is_free(now_ms)
+        if len(self.running) >= self._slots or (self._allowance_ms <= 0 and not is_free):
+            return None
+        if self._is_tiny(task, now_ms):
+            return granted(None, now_ms + _GRANT_MS, is_tiny=True)
+        if is_free:
+            return granted(None, now_ms + _GRANT_MS)
+        if frames.wants_quiet:
+            return None
+        level, limit_ms = self._level(now_ms), now_ms + min(_GRANT_MS, self._allowance_ms)
+        if level is Level.OVERLAP:
+            return granted(level, limit_ms)
+
+        opens_ms, closes_ms = self._window(level)
+        cost_ms = (
+            task.slices.usual_ms[task.next] if form.sliced and task.slices else task.cost.most_ms
+        )
+        if not frames.is_open and now_ms >= opens_ms:
+            if now_ms + cost_ms <= closes_ms:
+                return granted(level, min(limit_ms, closes_ms))
+            at_the_top = not self._gap_is_used and now_ms < (opens_ms + closes_ms) / 2
+            if at_the_top and form.sliced and level is Level.GAP:
+                return granted(level, now_ms)  # No later gap would hold it any better.
+        if now_ms >= self._floor_due_ms + frames.is_open * frames.period_ms:
+            return granted(Level.LATE_GAP, now_ms)
+        return None
+
+    def should_abandon(self, grant: Grant, now_ms: float) -> bool:
+        """Whether to stop an uncut run, and start it again as the policy would now have it."""
+        task, form = grant.task, grant.form
+        if form.sliced:
+            return False
+        if form.background and now_ms < self._starved_until_ms:
+            return True
+        if task.slices and len(self.running) >= self._slots:
+            waiting = self.next_task()
+            if waiting and waiting.priority > task.priority:
+                return True
+        if self._is_free(now_ms) or now_ms < grant.until_ms:
+            return False
+        if grant.level is None and (not form.background or self._budget_ms < math.inf):
+            return True
+        is_harmful = grant.level is not Level.LATE_GAP and grant.began_ms < self._harmed_ms
+        return is_harmful and task.slices is not None
+
+    def hopeless(self, now_ms: float) -> list[Task]:
+        """The tasks that would miss their deadline even if they ran from now on."""
+
+        def needs_ms(task: Task) -> float:
+            # A task that is dropped corrects no estimate, so one a second is given its chance.
+            is_credible = now_ms < task.cost.tried_ms + _SECOND_MS and task not in self.running
+            return task.remaining_ms * is_credible
+
+        return [task for task in self.queue.timed if now_ms + needs_ms(task) > task.deadline_ms]
+
+    def may_plan(self, now_ms: float, *, is_needed: bool) -> bool:
+        """Whether the planner, which can be paused at any moment, may run."""
+        is_computing = any(not grant.is_tiny for grant in self.running.values())
+        if is_computing and not is_needed and now_ms % _SECOND_MS >= FLOOR * _SECOND_MS:
+            return False
+        if self._is_free(now_ms):
+            return True
+        frames, level = self.frames, self._level(now_ms)
+        if frames.wants_quiet or level is Level.OVERLAP:
+            return not frames.wants_quiet
+        opens_ms, closes_ms = self._window(Level.GAP)
+        if closes_ms - opens_ms < 2 * FLOOR * frames.period_ms:
+            # With the floor alone, a first result could be minutes away.
+            return now_ms % _SECOND_MS < _LEAST_GAP * _SECOND_MS
+        return not frames.is_open and opens_ms <= now_ms < closes_ms - _WAKE_MS
+
+    def host_rests(self, now_ms: float) -> bool:
+        """Whether the render thread's core is free, and will be for long enough to use."""
+        frames = self.frames
+        is_between = not frames.is_open and now_ms < frames.next_begin_ms - _WAKE_MS
+        return self.is_hurried or (is_between and frames.busy_ms < frames.period_ms - _WAKE_MS)
+
+    def next_look_ms(self, now_ms: float) -> float:
+        """When an answer could next change with no event, if there is work to do."""
+        times_ms = [task.deadline_ms for task in self.queue.timed]
+        frames = self.frames
+        if frames.is_running(now_ms):
+            times_ms.append(frames.next_look_ms(now_ms))
+            if not frames.is_open:
+                times_ms.append(frames.next_begin_ms - _WAKE_MS)
+            if (level := self._level(now_ms)) < Level.OVERLAP:
+                times_ms += self._window(level)[0], self._floor_due_ms + frames.period_ms
+        return min((at_ms for at_ms in times_ms if at_ms > now_ms), default=math.inf)
 
     def mode(self, now_ms: float) -> Mode:
         if not self.frames.is_running(now_ms):
             return "no frames"
-        return "overlap" if self._level > Level.GAP else "gaps only"
+        return "overlap" if self._level(now_ms) is Level.OVERLAP else "gaps only"
 
-    def mark(self, begins: bool, at_ms: float, cpu_ms: float = 0.0) -> None:
-        """`cpu_ms` is the processor time that the host has used so far; 0 if unknown."""
-        if not begins:
-            self.frames.end(at_ms, cpu_ms)
-            self._gap_is_used, self._floor_ms = False, 0.0
-            return
-        frame, self._frame = self._frame, _Frame(self._running, ran_dry=self._is_whole)
-        late = self.frames.begin(at_ms, cpu_ms, disturbed=frame.used is not None)
-        if late is not None and not frame.is_excused:
-            self._judge(frame, late)
-        self._hurried = None  # The host has stopped waiting.
-        self._allowance_ms = min(self._budget_ms, self._allowance_ms + self._budget_ms)
+    def _level(self, now_ms: float) -> Level:
+        if not self._overlap.is_paused and now_ms >= self._starved_until_ms:
+            return Level.OVERLAP
+        return Level.LATE_GAP if self._gap.is_paused else Level.GAP
 
-    def hurry(self, task: Task) -> None:
-        task.hurried, self._hurried = True, task
+    def _is_free(self, now_ms: float) -> bool:
+        return self.is_hurried or not self.frames.is_running(now_ms)
 
-    def remove(self, task: Task) -> bool:
-        """Say whether the host was still waiting for the task."""
-        self.queue.discard(task)
-        was_awaited = task is self._hurried
-        if was_awaited:
-            self._hurried = None
-        return was_awaited
+    def _is_tiny(self, task: Task, now_ms: float) -> bool:
+        """Too short to matter to a frame, or to be worth making way for."""
+        has_frames = self.frames.is_running(now_ms)
+        most_ms = self.frames.period_ms * _TINY_SHARE - self._tiny_ms if has_frames else QUICK_MS
+        return task.cost.most_ms <= most_ms and not task.must_slice and not task.next
 
-    def decide(self, now_ms: float) -> Grant | Wait:
-        frames, frame = self.frames, self._frame
-        self._running, self._is_whole = None, False
-        if not self.queue:
-            self._decided_ms, frame.ran_dry = None, True
-            return Wait(math.inf)
-        task = self.queue.first()
-        if self._hurried or not frames.is_running(now_ms):
-            self._decided_ms, frame.is_excused = None, True
-            # Frames that have only paused would find a whole run in their way.
-            if task.may_run_whole and not task.next and now_ms - frames.marked_ms > _WHOLE_AFTER_MS:
-                return self._grant(task, None, Form.WHOLE, math.inf, polite=False)
-            return self._grant(task, None, Form.WIDE, _MAX_IN_FLIGHT_MS, polite=False)
+    def _is_behind(self, task: Task, grant: Grant) -> bool:
+        other = grant.task
+        if other not in self.queue or task.outranks(other):
+            return False  # One that has been cancelled may take long to leave its node.
+        return grant.form.sliced or task.priority < other.priority or task.flow == other.flow
 
-        if self._decided_ms is not None:
-            self._owed_ms += FLOOR * min(now_ms - self._decided_ms, _MAX_ARREARS_MS)
-        self._decided_ms = now_ms
-        return self._beside_frames(task, now_ms) or Wait(frames.next_look_ms(now_ms))
-
-    def finished(self, grant: Grant, took_ms: float | None) -> None:
-        """Report a grant as run, or as failed, after the marks that came during it."""
-        task, count, form, _ = grant
-        if took_ms is None:
-            return
-        usual_ms = grant.usual_ms
-        # Wide slices that meet frames wait for the host, which says nothing of their cost in a gap.
-        if form is not Form.WHOLE and self._running is not Level.WIDE:
-            task.costs.learn(form, task.next, count, took_ms)
-        task.next += count
-        self.queue.charge(task, took_ms)
-        if self._decided_ms is not None:
-            could_be_whole = self._running is Level.WIDE and task.may_run_whole
-            self._frame.progress_ms += usual_ms * (_CUTS_COST if could_be_whole else 1)
-            self._allowance_ms -= took_ms
-            self._owed_ms = max(-_SLACK_MS, self._owed_ms - min(took_ms, usual_ms))
-
-    def watch(self, grant: Grant, began_ms: float, now_ms: float) -> bool:
-        """Look at a run that is taking long. Say whether to abandon it, and redo it in slices."""
-        is_starved = now_ms - began_ms > grant.usual_ms / FLOOR / 2 + 2 * self.frames.period_ms
-        if grant.polite and is_starved:
-            self.crowding.starved(began_ms, now_ms)
-        if grant.form is not Form.WHOLE or not self.frames.is_running(now_ms) or self._hurried:
-            return False
-        return not grant.polite or is_starved or self._level < Level.NARROW
-
-    def chore_may_run(self, now_ms: float) -> bool:
-        """Whether background work that can be paused at any moment, such as planning, may run."""
-        frames = self.frames
-        if not frames.is_running(now_ms) or self._hurried:
+    def _contends(self, task: Task, other: Task) -> bool:
+        if (task.flow, task.priority) != (other.flow, other.priority):
             return True
-        if frames.wants_quiet or (self.queue and frames.count % 2):
-            return False  # Models that are running keep every other frame.
-        opens_ms, closes_ms = self._gap()
-        if closes_ms - opens_ms >= max(_CHORE_GAP_MS, frames.period_ms * 2 * FLOOR):
-            return not frames.is_open and opens_ms <= now_ms < closes_ms - _WAKE_MS
-        if self._level > Level.GAP:
-            self._frame.used, self._frame.ran_dry = self._level, True
-            return True
-        return 0 <= now_ms - frames.end_ms < frames.period_ms * _CHORE_FLOOR
+        return other in self.running
 
-    def chore_ended(self) -> None:
-        self._governors.forget()
-
-    @property
-    def _level(self) -> Level:
-        return self._governors.current.level
-
-    def _judge(self, frame: _Frame, late: bool) -> None:
+    def _window(self, level: Level) -> tuple[float, float]:
         frames = self.frames
-        load = frames.load.busy_ms / frames.period_ms
-        has_room = load < _WIDE_LOAD and frames.load.least_spare_ms >= _WIDE_SPARE_MS
-        may_widen = self._on_gpu or (has_room and not self.crowding.holds(frames.begin_ms))
-        progress_ms = None if frame.ran_dry else frame.progress_ms
-        self._governors.current.judge(late, frame.used, progress_ms, may_widen)
-        self._governors.follow(load)
+        end_ms, closes_ms = frames.end_ms, frames.next_begin_ms
+        if frames.is_open:
+            return closes_ms, closes_ms
+        tail_ms = min(frames.tail_ms, (1 - _LEAST_GAP) * (closes_ms - end_ms))
+        opens_ms = end_ms + max(tail_ms, self.gpu_tail_ms * self._on_gpu)
+        return opens_ms if level is Level.GAP else (opens_ms + closes_ms) / 2, closes_ms
 
-    def _beside_frames(self, task: Task, now_ms: float) -> Grant | Wait | None:
-        """None is to wait for the next mark."""
-        frames, frame, level = self.frames, self._frame, self._level
-        if self._allowance_ms <= 0:
-            self._owed_ms = 0.0  # The budget outranks the floor.
-            return None
-        narrowest = Form.WIDE if task.costs.narrow_ms[task.next] is None else Form.NARROW
-        widest = narrowest if self.crowding.holds(now_ms) else Form.WIDE
-        cost_ms = task.costs.of(widest, task.next)
-        tiny_ms = frames.period_ms * _TINY_SHARE - frame.tiny_ms
-        if cost_ms <= tiny_ms and task.remaining_ms <= tiny_ms:
-            frame.tiny_ms += cost_ms
-            return self._grant(task, None, Form.WIDE, tiny_ms, polite=False)
-        if frames.wants_quiet:
-            return None
+    def _judge(self, late: bool, at_ms: float) -> None:
+        used, busy_ms = self._used, self.frames.busy_ms
+        if late and used is Level.OVERLAP and self._overlap.is_paused:
+            self._harmed_ms = at_ms  # What was left to finish has cost another frame.
+        self._overlap.judge(late=late, in_use=used is Level.OVERLAP, busy_ms=busy_ms)
+        if used is not Level.OVERLAP:
+            self._gap.judge(late=late, in_use=used is Level.GAP, busy_ms=busy_ms)
 
-        opens_ms, closes_ms = self._gap()
-        room_ms = min(closes_ms - now_ms, self._allowance_ms, _MAX_IN_FLIGHT_MS)
-        in_gap = opens_ms <= now_ms and not frames.is_open
-        polite = self._owed_ms < cost_ms + _STARVED_MS
-        if self._owed_ms >= cost_ms + _SLACK_MS and self._floor_ms < 2 * FLOOR * frames.period_ms:
-            if now_ms >= opens_ms:
-                self._floor_ms += cost_ms
-                return self._grant(task, Level.LATE_GAP, widest, room_ms, polite)
-            if level <= Level.GAP or not polite:
-                return Wait(opens_ms)
-        if not polite:
-            return None
+    def _note_use(self, grant: Grant) -> None:
+        if not grant.is_tiny:
+            is_unbounded = not grant.form.sliced and grant.task.cost.most_ms > self.frames.period_ms
+            self._use(Level.OVERLAP if grant.level is None or is_unbounded else grant.level)
 
-        if level is Level.WIDE:
-            return self._grant(
-                task, level, Form.WHOLE if self._may_be_uncut(task) else widest, room_ms
-            )
-        if level is Level.NARROW:
-            fits = in_gap and now_ms + cost_ms + _WAKE_MS <= closes_ms
-            return self._grant(task, level, widest if fits else narrowest, 0)
-        if not in_gap:
-            return None if frames.is_open else Wait(opens_ms)
-        if now_ms + cost_ms <= closes_ms:
-            return self._grant(task, level, widest, room_ms)
-        at_the_top = not self._gap_is_used and now_ms <= (opens_ms + closes_ms) / 2
-        if at_the_top and cost_ms > closes_ms - opens_ms - _WAKE_MS >= frames.period_ms * FLOOR:
-            return self._grant(task, level, widest, 0)
-        return None
+    def _use(self, level: Level) -> None:
+        self._used = level if self._used is None else max(level, self._used)
 
-    def _may_be_uncut(self, task: Task) -> bool:
-        """While frames have room to spare, cuts only cost time."""
-        unbounded = self._budget_ms == math.inf and not self._on_gpu
-        fresh = task.may_run_whole and not task.next
-        return unbounded and fresh and self._governors.current.trusts_overlap
 
-    def _gap(self) -> tuple[float, float]:
-        frames = self.frames
-        tail_ms = max(frames.load.tail_ms, self.gpu_tail_ms * self._on_gpu)
-        opens_ms, closes_ms = (
-            frames.end_ms + min(tail_ms, frames.period_ms * 0.9),
-            frames.next_begin_ms,
-        )
-        if self._level is Level.LATE_GAP and not frames.is_open:
-            opens_ms += max(0.0, closes_ms - opens_ms) / 2
-        return opens_ms, closes_ms
-
-    def _grant(
-        self, task: Task, level: Level | None, form: Form, room_ms: float, polite: bool = True
-    ) -> Grant:
-        """A GPU is handed all the slices that fit at once; a CPU can be asked again for free."""
-        if level is not None:
-            self._running, self._gap_is_used = level, True
-            self._frame.used = max(level, self._frame.used or level)
-        count = 1
-        if form is Form.WHOLE:
-            count = len(task.costs)
-            self._is_whole = self._frame.ran_dry = True
-        elif self._on_gpu:
-            costs_ms = task.costs.wide_ms
-            room_ms -= costs_ms[task.next]
-            while task.next + count < len(costs_ms) and costs_ms[task.next + count] <= room_ms:
-                room_ms -= costs_ms[task.next + count]
-                count += 1
-        return Grant(task, count, form, polite and not self._on_gpu)
+def _fitting(task: Task, room_ms: float) -> int:
+    """How many of the task's next slices fit, and at least one."""
+    assert task.slices is not None
+    count = 0
+    for cost_ms in task.slices.usual_ms[task.next :]:
+        if (room_ms := room_ms - cost_ms) < 0:
+            break
+        count += 1
+    return max(1, count)

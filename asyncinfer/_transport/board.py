@@ -12,7 +12,6 @@ MARKS, GPU_TAIL_MS, HOST_CORE = range(3)
 # The worker writes these, on a cache line of their own.
 HEARTBEAT, MODE, PERIOD_MS, LATE_FRAMES, SLICES, COMPUTE_MS, HOST_COPIES = range(8, 15)
 
-FRAMES_PER_END_READING = 16
 MODES = ("no frames", "gaps only", "overlap")
 
 _RING_START, _RING = 16, 512
@@ -29,11 +28,9 @@ class Board:
     def mark(self, at_ms: float) -> None:
         cells, number = self.cells, self.written
         cell = _RING_START + number % _RING * 2
-        # Reading this clock makes Linux end a long turn at once, so it is seldom done at an end.
-        is_read = number % 2 == 0 or number // 2 % FRAMES_PER_END_READING == 0
-        cells[cell], cells[cell + 1] = at_ms, process_time() * 1000 if is_read else 0.0
-        if number % 2 == 0:
-            cells[HOST_CORE] = current_core()
+        # Reading this clock makes Linux end a long turn at once, so it is not done at an end.
+        cells[cell], cells[cell + 1] = at_ms, 0.0 if number % 2 else process_time() * 1000
+        cells[HOST_CORE] = current_core()
         cells[MARKS] = self.written = number + 1
 
     def has_marks(self) -> bool:

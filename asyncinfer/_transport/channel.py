@@ -41,6 +41,10 @@ class Channel:
         """Queue a message for the next `flush`."""
         self._posted.append((type(message).__name__, *message))
 
+    def post_first(self, message: tuple[Any, ...]) -> None:
+        """Queue a message ahead of the others that wait for the next `flush`."""
+        self._posted.insert(0, (type(message).__name__, *message))
+
     def has_posted(self) -> bool:
         return bool(self._posted)
 

@@ -78,6 +78,9 @@ class Arena:
             self.segments = []
             self._is_closed = True
 
+    def has_excess(self) -> bool:
+        return sum(size * len(blocks) for size, blocks in list(self._warm.items())) > _WARM_BYTES
+
     def trim(self) -> None:
         """Return the pages that a burst left behind."""
         while True:

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -71,6 +72,10 @@ if sys.platform == "win32":
     def lower_thread(*, idle: bool) -> None:
         """Lower this thread's priority for good: a little, or to use idle time only."""
         ctypes.windll.kernel32.SetThreadPriority(ctypes.c_void_p(-2), -15 if idle else -1)
+
+    def running_ms() -> float:
+        """A clock for what a thread computes. Its own counts in steps of 15 ms here."""
+        return time.perf_counter() * 1000
 
     def is_private(path: os.PathLike[str]) -> bool:
         return True  # The default cache lies in the user's profile and inherits its access list.
@@ -142,6 +147,10 @@ else:
             thread = threading.get_native_id()
             os.setpriority(os.PRIO_PROCESS, thread, os.getpriority(os.PRIO_PROCESS, thread) + 5)
 
+    def running_ms() -> float:
+        """A clock that stands still while this thread is pre-empted or paused."""
+        return time.thread_time() * 1000
+
     def is_private(path: os.PathLike[str]) -> bool:
         status = os.lstat(path)
         return status.st_uid == os.geteuid() and not status.st_mode & 0o077
@@ -153,21 +162,12 @@ if sys.platform == "linux":
     def usable_cores() -> int:
         return len(os.sched_getaffinity(os.getpid()))
 
-    def idle_pool_threads() -> set[int]:
-        """This process's threads that use idle time only, and that Python did not start."""
-        found, own = set(), {thread.native_id for thread in threading.enumerate()}
-        for thread in map(int, os.listdir("/proc/self/task")):
-            with suppress(ProcessLookupError):
-                if thread not in own and os.sched_getscheduler(thread) == os.SCHED_IDLE:
-                    found.add(thread)
-        return found
-
-    def avoid_core(threads: list[int], core: int) -> None:
-        """Keep threads off one core, if there is another. -1 allows them all again."""
+    def move_thread(thread: int, core: int, *, onto: bool) -> None:
+        """Put a thread on a core, or off it, and leave the system free to move it again."""
         cores = os.sched_getaffinity(os.getpid())
-        for thread in threads:
-            with suppress(OSError):  # It may have ended, and a sandbox may refuse.
-                os.sched_setaffinity(thread, cores - {core} or cores)
+        with suppress(OSError):  # There may be no such core to go to, and a sandbox may refuse.
+            os.sched_setaffinity(thread, cores & {core} if onto else cores - {core})
+            os.sched_setaffinity(thread, cores)
 
     def never_preempt() -> None:
         """When this thread wakes, let the running one finish its turn. Children inherit this."""
@@ -187,10 +187,7 @@ else:
     def usable_cores() -> int:
         return os.cpu_count() or 1
 
-    def idle_pool_threads() -> set[int]:
-        return set()
-
-    def avoid_core(threads: list[int], core: int) -> None:
+    def move_thread(thread: int, core: int, *, onto: bool) -> None:
         pass
 
     def never_preempt() -> None:

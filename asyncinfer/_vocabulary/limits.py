@@ -8,9 +8,17 @@ MAX_TENSOR_BYTES = 4 * GIB
 MAX_CACHE_BYTES = 20 * GIB
 MAX_NODES = 50_000
 MAX_PLANS = 8
+MAX_BUCKETS = 256
+MAX_THREADS = 1024
 MAX_RESTARTS = 5
 RESTART_WINDOW_S = 60.0
 HANG_TIMEOUT_S = 10.0
+
+FLOOR = 0.05
+"""The share of the time that inference gets when frames leave none."""
+
+STOPPED_MS = 250.0
+"""Frames have stopped when no mark has come for this long."""
 
 QUICK_MS = 0.25
 """Waking a sleeping core costs more than a job this short. So where there are no frames, the worker

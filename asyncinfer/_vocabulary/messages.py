@@ -43,10 +43,13 @@ class Configure(NamedTuple):
     budget_ms: float | None
     cache_dir: str | None
     max_cache_bytes: int
+    hang_timeout_s: float
     scratch_dir: str
     timeline: bool
     host_pid: int
     board: Block
+    most_slices: int = 0
+    """The worker fills this in for the planner, as it does `threads` and the real `device`."""
 
 
 class Load(NamedTuple):
@@ -105,7 +108,18 @@ class Cancel(NamedTuple):
 class Hurry(NamedTuple):
     """The thread or task that draws is waiting for this job, so there are no frames to spare."""
 
-    job: int
+    job: int | None
+    """0 for one that has yet to be sent; None once the wait is over."""
+
+
+class Await(NamedTuple):
+    """The host is waiting for the model to be ready, so its plan is needed."""
+
+    model: int
+
+
+class Resumed(NamedTuple):
+    """Frames have begun, which the worker must hear sooner than it would look."""
 
 
 class Release(NamedTuple):
@@ -147,6 +161,7 @@ class Progress(NamedTuple):
     phase: Phase
     progress: float
     spent_ms: tuple[tuple[str, float], ...]
+    is_planning: bool
 
 
 class Opened(NamedTuple):
@@ -195,8 +210,10 @@ class Optimise(NamedTuple):
 class Cut(NamedTuple):
     load: Load
     folder: str
-    feeds: dict[str, Any] | None
+    feeds: dict[str, Packed] | None
     """Inputs to time with; None to make some up."""
+    whole_ms: float | None
+    """What they cost in use, where that has shown the planner's own timing to be wrong."""
 
 
 class Step(NamedTuple):
@@ -206,10 +223,6 @@ class Step(NamedTuple):
 
 class Answer(NamedTuple):
     value: Any
-
-
-class Disturbed(NamedTuple):
-    """Frames are running, so the planner's timings are not to be trusted."""
 
 
 KINDS: dict[str, Any] = {

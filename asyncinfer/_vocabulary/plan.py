@@ -1,7 +1,7 @@
 """What is known about a model: what it takes and gives, and how it is cut."""
 
+import functools
 import json
-import math
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
 
@@ -69,8 +69,6 @@ class Slice:
     """A run of nodes that is executed without interruption."""
 
     cost_ms: float
-    narrow_cost_ms: float | None
-    """The cost on half the threads; None where that would round differently."""
     nodes: int
     operators: tuple[str, ...]
     """The operators that take the most time, dearest first."""
@@ -98,7 +96,16 @@ class Plan:
     reason: str | None = None
     """Why the model runs whole, if it cannot be cut."""
     provisional: bool = False
-    """It was timed under load, and is timed again when the machine is quiet."""
+    """It stands in for a plan that could not be made, and planning will be tried again."""
+    is_steady: bool = False
+    """What a job costs depends on the shapes of its inputs, and not on their values."""
+
+    @classmethod
+    def uncut(
+        cls, device: str, slice_ms: float, whole_ms: float, threads: int, shapes: Shapes
+    ) -> Self:
+        whole = Slice(whole_ms, 0, ("whole model",), 0)
+        return cls(device, slice_ms, (whole,), whole_ms, threads, shapes)
 
     @property
     def cost_ms(self) -> float:
@@ -134,19 +141,19 @@ class Plan:
             for name, operator, ms in self.oversized
         ]
         if self.reason:
-            lines.append(f"the model runs whole: {self.reason}")
-        if self.provisional:
-            lines.append("timed under load; a runtime that has it loaded times it again when idle")
+            lines.append(f"the model runs whole{' for now' * self.provisional}: {self.reason}")
         return "\n".join(lines)
 
 
-def narrow_threads(threads: int) -> int:
-    return max(1, threads // 2)
+@functools.lru_cache(1024)
+def bucket_of(shapes: Shapes) -> Shapes:
+    """Shapes that agree to within a quarter along every axis are taken to cost the same."""
 
+    def rounded(size: int) -> int:
+        dropped = max(0, size.bit_length() - 3)
+        return size >> dropped << dropped
 
-def element_count(shapes: Shapes) -> int:
-    """How large a job is, for comparing one set of shapes with another."""
-    return max(1, sum(math.prod(shape) for _, shape in shapes))
+    return tuple(sorted((name, tuple(map(rounded, shape))) for name, shape in shapes))
 
 
 def _tupled(data: Any) -> Any:

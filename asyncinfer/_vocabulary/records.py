@@ -17,6 +17,8 @@ class Status:
     spent_ms: tuple[tuple[str, float], ...] = ()
     """Where start-up time has gone so far, step by step."""
     error: Exception | None = None
+    is_planning: bool = False
+    """A plan is being made. A model that is ready stays so while it is cut for other shapes."""
 
 
 @dataclass(frozen=True)

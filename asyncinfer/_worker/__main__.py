@@ -1,38 +1,67 @@
 """Start-up of the worker process."""
 
+import gc
 import os
 import shutil
+import sys
+import traceback
 from contextlib import suppress
+from typing import Any
 
 import psutil
 
-from .._devices import open_device
-from .._transport import system
+from .._planning.cache import may_hold
+from .._transport import processes, system
 from .._transport.channel import Channel
 from .._transport.memory import Arena
 from .._vocabulary import messages
 from .._vocabulary.errors import DeviceError
-from .loop import Worker
+from .planner_process import Child
 
 
 def main() -> None:
-    arena = Arena()
+    arena, status = Arena(), 0
     channel = Channel(system.inherited_socket(), arena)
-    with suppress(EOFError):
-        while not (early := channel.receive_waiting()):
-            pass
-        config = early.pop(0)
-        try:
-            device = open_device(config.device, config.provider_options)
-        except DeviceError as error:
-            channel.send_waiting(messages.Broken(error))
-            shutil.rmtree(config.scratch_dir, ignore_errors=True)
-        else:
-            cores = min(system.usable_cores(), psutil.cpu_count(logical=False) or 1 << 16)
-            threads = config.threads or (1 if device.memory[0] != "cpu" else cores)
-            config = config._replace(device=device.name, threads=threads)
-            Worker(channel, arena, device, config).serve(early)
-    os._exit(0)  # ORT's destructors are slow, and have nothing to save.
+    try:
+        with suppress(EOFError):
+            while not (mail := channel.receive_waiting()):
+                pass
+            _serve(channel, arena, mail.pop(0), mail)
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    os._exit(status)  # ORT's destructors are slow, and have nothing to save.
+
+
+def _serve(channel: Channel, arena: Arena, config: messages.Configure, mail: list[Any]) -> None:
+    # A new model needs the planner, which can import ORT while this process does.
+    loads = (message for message in mail if type(message) is messages.Load)
+    planner = None if all(may_hold(config, load) for load in loads) else Child()
+
+    from .._devices import open_device
+    from .controller import Controller
+    from .sessions import most_slices
+
+    try:
+        device = open_device(config.device, config.provider_options)
+    except DeviceError as error:
+        channel.send_waiting(messages.Broken(error))
+        shutil.rmtree(config.scratch_dir, ignore_errors=True)
+        return
+    cores = min(system.usable_cores(), psutil.cpu_count(logical=False) or 1 << 16)
+    threads = config.threads or (1 if device.memory[0] != "cpu" else cores)
+    allowance = processes.thread_allowance()
+    config = config._replace(
+        device=device.name, threads=threads, most_slices=most_slices(allowance, threads)
+    )
+    controller = Controller(channel, arena, device, config, allowance, planner)
+    # The controller must not wait long for the interpreter: not for a thread, nor for a collection.
+    sys.setswitchinterval(0.0005)
+    gc.freeze()
+    try:
+        controller.serve(mail)
+    finally:
+        controller.close()
 
 
 if __name__ == "__main__":

@@ -1,207 +1,261 @@
-"""Bringing a model from a path to ready, on threads of its own, and telling the host how far."""
+"""Bringing a model from a path to ready, keeping its plans fit, and telling the host how far."""
 
+import functools
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
-
+from .._devices import Device
 from .._devices.device import explain
 from .._devices.program import made_up_feeds
 from .._planning.cache import Cache, Entry, StoredPlan
-from .._transport import system
 from .._vocabulary import messages, now_ms
 from .._vocabulary.errors import Error, ModelError
-from .._vocabulary.plan import Shapes, Signature
+from .._vocabulary.plan import Plan, Shapes, Signature
 from .._vocabulary.records import Phase
+from .executors import Executors
 from .models import Model, Program
-from .planner_process import Abandoned, PlannerProcess
+from .planner_process import Planner, Request
 
 _OPENED = 0.4
+_FIRST_PAUSE_MS, _LONGEST_PAUSE_MS = 500.0, 600_000.0
+
+Feeds = dict[str, Any]
+_Opened = tuple[Entry, list[list[Program]]]
 
 
 class Owner(Protocol):
-    """What a loader needs of the worker. All but `locked` are called inside `locked`."""
+    """What a loader needs of the controller."""
 
+    config: messages.Configure
+    device: Device
     cache: Cache
-    planner: PlannerProcess
+    planner: Planner
+    files: Executors
 
-    def locked(self) -> Any: ...
-    def start_thread(self, duty: Callable[[], None]) -> None: ...
     def tell(self, message: tuple[Any, ...]) -> None: ...
-    def changed(self, model: Model, *, unplannable: Shapes | None = None) -> None: ...
+    def changed(self, model: Model) -> None: ...
     def refuse(self, model: Model, error: Error) -> None: ...
-    def warm(self, model: Model, feeds: dict[str, Any], then: Callable[[], None]) -> None: ...
+    def is_prepared(self, model: Model) -> bool: ...
+    def warm(self, model: Model, feeds: Feeds, then: Callable[[], None]) -> None: ...
 
 
 class Loader:
-    """Its public methods are called under the worker's lock, and return at once."""
+    """Only the controller calls it, and nothing here waits."""
 
     def __init__(self, model: Model, owner: Owner) -> None:
         self.model = model
+        self.is_ready = self.is_planning = False
         self._owner = owner
-        self._example: dict[str, Any] | None = None
+        self._request: Request | None = None
+        self._example: Feeds | None = None
         self._awaits_example = model.load.awaits_example
-        self._is_ready = self._has_retimed = False
-        self._latest_feeds: dict[str, Any] | None = None
+        self._is_awaited = self._has_asked = self._is_warming = False
+        self._failure: Program | None = None
+        self._pause_ms = self._paused_until_ms = 0.0
         self._spent_ms: dict[str, float] = {}
         self._step, self._step_began_ms, self._progress = "", 0.0, 0.0
 
     def open(self) -> None:
+        """Find the model in the cache, or have it put there. Call again if its entry has gone."""
+        self.close()
         self.model.open(None)
-        self._start(self._open)
+        self._failure, self._paused_until_ms = None, 0.0
+        self._note("reading the cache", "starting", 0.05)
+        self._owner.files.launch(self._find, self._on_found)
 
-    def give_example(self, feeds: dict[str, Any]) -> None:
-        self._awaits_example = False
-        self._example = {name: _private(value) for name, value in feeds.items()}
-        self._proceed()
+    def close(self) -> None:
+        if self._request:
+            self._owner.planner.cancel(self._request)
+        self._request, self.is_planning = None, False
 
-    def plan_for(self, feeds: dict[str, Any]) -> None:
-        if not self.model.is_planning:
-            self._start(self._cut, {name: _private(value) for name, value in feeds.items()})
+    def give_example(self, feeds: Feeds) -> None:
+        self._example, self._awaits_example = feeds, False
+        self.advance()
+        self._owner.changed(self.model)
 
-    def retime(self) -> None:
-        """The machine is quiet: make a provisional plan final. Once is enough to try."""
-        doubtful = [program for program in self.model.programs if program.plan.provisional]
-        if doubtful and self._is_ready and not self._has_retimed and not self.model.is_planning:
-            self._has_retimed = True
-            self._start(self._cut, self._latest_feeds or self._feeds_for(doubtful[-1]))
+    def hurry(self, *, until_ready: bool = False) -> None:
+        """Something waits for the plan that is being made."""
+        self._is_awaited |= until_ready
+        if self._request and not (until_ready and self.is_ready):
+            self._request.is_needed = True
 
-    def _start(self, chore: Callable[..., None], *arguments: Any) -> None:
-        def run() -> None:
-            system.lower_thread(idle=False)
-            try:
-                chore(*arguments)
-            except Abandoned:
-                pass
-            except Exception as error:
-                self._recover(error, entry)
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
 
-        entry, self.model.is_planning = self.model.entry, True
-        self._owner.start_thread(run)
+    @property
+    def is_busy(self) -> bool:
+        """A plan is on its way."""
+        return self.is_planning or self._awaits_example
 
-    def _recover(self, error: Exception, entry: Entry | None) -> None:
-        model = self.model
-        with self._owner.locked():
-            if entry is not None and not entry.exists():
-                if model.entry is entry:  # Otherwise a job has noticed first.
-                    self.open()
-            elif model.programs and model.entry:
-                # A finer plan was out of reach, and the model goes on with the ones that it has.
-                self._has_retimed = model.is_unplannable = True
-                model.is_planning = False
-                self._finish(model.programs[-1])
-                self._owner.changed(model)
-            else:
-                problem = ModelError(f"cannot load {model.load.label}: {explain(error)}")
-                self._owner.refuse(model, error if isinstance(error, Error) else problem)
+    def may_replan(self, now: float) -> bool:
+        return not self.is_busy and now >= self._paused_until_ms
 
-    def _open(self) -> None:
-        model, cache = self.model, self._owner.cache
-        self._enter("reading the cache", "starting", 0.05)
-        entry = cache.find(model.load)
-        if entry is None:
-            entry = cache.open(self._ask(messages.Optimise(model.load), "optimising", 0.1, _OPENED))
-        _check_batching(model.load, entry.signature)
-        plans = cache.plans(entry, model.load.slice_ms)
-        with self._owner.locked():
-            model.open(entry)
-            model.is_planning = False
-            self._owner.tell(messages.Opened(model.load.model, entry.signature, str(entry.folder)))
-            self._adopt(plans[::-1])
-            self._proceed()
-            self._owner.changed(model)
+    def plan(
+        self, shapes: Shapes, feeds: Callable[[], Feeds | None], seen_ms: float | None
+    ) -> None:
+        """Have the model cut for these inputs, which `feeds` copies on an executor."""
 
-    def _proceed(self) -> None:
-        """Plan for the example or the static shapes, unless that is done; then be ready."""
-        model = self.model
-        if model.entry is None or self._awaits_example:
+        def ask(copied: Feeds | Exception | None) -> None:
+            if isinstance(copied, Exception):
+                self.fail(shapes, copied)
+            elif entry and self.model.entry is entry and not self.model.is_unloaded:
+                cut = messages.Cut(self.model.load, str(entry.folder), copied, seen_ms)
+                self._ask(cut, _programs, functools.partial(self._on_cut, shapes))
+                self._owner.changed(self.model)
+
+        entry, self.is_planning = self.model.entry, True
+        self._owner.files.launch(feeds, ask)
+
+    def fail(self, shapes: Shapes, error: Exception) -> None:
+        """The model goes on uncut, or with the plans that it has, and tries again later."""
+        model, config = self.model, self._owner.config
+        self.is_planning = False
+        if model.entry and not model.entry.exists():
+            self.open()
             return
-        required = [spec for spec in model.entry.signature.inputs if not spec.optional]
-        shapes: Any = tuple((spec.name, spec.shape) for spec in required)
-        if self._example is not None:
-            shapes = shapes_of(self._example)
-        elif not all(spec.is_static and spec.type.startswith("tensor") for spec in required):
-            self._finish(model.programs[-1] if model.programs else None)
+        cost = model.cost(shapes)
+        plan = Plan.uncut(
+            config.device, model.load.slice_ms, cost.least_ms, config.threads or 1, shapes
+        )
+        reason = f"it could not be cut ({explain(error)})"
+        self._failure = Program(StoredPlan(replace(plan, reason=reason, provisional=True), []))
+        self._conclude(model.programs[0] if model.programs else self._failure)
+
+    def advance(self) -> None:
+        """Take the next step towards being ready, unless one is under way."""
+        model, owner = self.model, self._owner
+        if (
+            self.is_ready
+            or self.is_busy
+            or self._is_warming
+            or model.is_unloaded
+            or not model.entry
+        ):
             return
-        program, wants_better = model.choose(shapes)
-        if not wants_better:
-            self._finish(program)
-        elif not model.is_planning:
-            self._start(self._cut, self._example)
-
-    def _cut(self, feeds: dict[str, Any] | None) -> None:
-        model, entry = self.model, self.model.entry
-        assert entry is not None
-        request = messages.Cut(model.load, str(entry.folder), feeds)
-        plans = self._ask(request, "planning", _OPENED, 0.95)
-        with self._owner.locked():
-            if model.entry is not entry or not entry.exists():
-                raise FileNotFoundError(entry.folder)
-            model.is_planning = False
-            self._latest_feeds = feeds if plans and plans[0].plan.provisional else None
-            program = self._adopt(plans[::-1])
-            if self._example is not None and feeds is not self._example and not self._is_ready:
-                self._proceed()
-            else:
-                self._finish(program)
-            failed = shapes_of(feeds) if feeds is not None and not plans else None
-            self._owner.changed(model, unplannable=failed)
-
-    def _adopt(self, plans: list[StoredPlan]) -> Program | None:
-        programs = [self.model.adopt(stored) for stored in plans]
-        return programs[-1] if programs else None
-
-    def _finish(self, program: Program | None) -> None:
-        def announce() -> None:
-            self._is_ready = True
-            self._note("", "ready", 1.0)
-
-        if program is not None:
-            self._owner.tell(messages.Planned(self.model.load.model, program.plan.to_json()))
-        if self._is_ready or self._awaits_example:
+        shapes = self._known_shapes(model.entry.signature)
+        program, wants_better = (None, False) if shapes is None else model.choose(shapes)
+        if shapes is not None and wants_better and not self._has_asked:
+            self._has_asked = True
+            self.plan(shapes, lambda: self._example, None)
             return
-        if program is None or program.plan.device == "cpu":
-            announce()
-        else:
+        if program := program or next(iter(model.programs), None):
+            owner.tell(messages.Planned(model.load.model, program.json))
+        if program and owner.device.is_gpu:
+            self._is_warming = True
             self._note("warming up", "warming", 0.95)
-            self._owner.warm(self.model, self._example or self._feeds_for(program), announce)
+            feeds = self._example or made_up_feeds(
+                model.entry.signature, dict(program.plan.shapes), 1
+            )
+            owner.warm(model, feeds, self._announce)
+        elif owner.is_prepared(model):
+            self._announce()
 
-    def _feeds_for(self, program: Program) -> dict[str, Any]:
-        assert self.model.entry is not None
-        return made_up_feeds(self.model.entry.signature, dict(program.plan.shapes), 1)
+    def _announce(self) -> None:
+        if not self.model.is_unloaded:
+            self._note("", "ready", 1.0)
+            self.is_ready, self._example = True, None
+
+    def _known_shapes(self, signature: Signature) -> Shapes | None:
+        if self._example is not None:
+            return tuple((name, getattr(v, "shape", ())) for name, v in self._example.items())
+        required: Any = [spec for spec in signature.inputs if not spec.optional]
+        if all(spec.is_static and spec.type.startswith("tensor") for spec in required):
+            return tuple((spec.name, spec.shape) for spec in required)
+        return None
+
+    def _find(self) -> _Opened | None:
+        entry = self._owner.cache.find(self.model.load)
+        return self._with_plans(entry) if entry else None
+
+    def _read(self, folder: Path) -> _Opened:
+        return self._with_plans(self._owner.cache.open(folder))
+
+    def _with_plans(self, entry: Entry) -> _Opened:
+        _check_batching(self.model.load, entry.signature)
+        return entry, list(map(_programs, self._owner.cache.plans(entry, self.model.load.slice_ms)))
+
+    def _on_found(self, found: _Opened | Exception | None) -> None:
+        model, owner, self._request = self.model, self._owner, None
+        if model.is_unloaded:
+            return
+        if found is None:
+            self._ask(messages.Optimise(model.load), self._read, self._on_found)
+        elif isinstance(found, Exception):
+            problem = ModelError(f"cannot load {model.load.label}: {explain(found)}")
+            owner.refuse(model, found if isinstance(found, Error) else problem)
+        else:
+            entry, planned = found
+            model.open(entry)
+            for programs in planned:
+                model.adopt(programs)
+            self._has_asked = False
+            owner.tell(messages.Opened(model.load.model, entry.signature, str(entry.folder)))
+            owner.is_prepared(model)
+            self.advance()
+            owner.changed(model)
+
+    def _on_cut(self, shapes: Shapes, programs: list[Program] | Exception) -> None:
+        self._request, self.is_planning = None, False
+        if isinstance(programs, Exception):
+            self.fail(shapes, programs)
+        elif programs:
+            self._failure = None
+            self.model.adopt(programs)
+            self._conclude(programs[0])
+        else:  # The model fails on those inputs, which says nothing against the next.
+            self._conclude(None)
+
+    def _conclude(self, program: Program | None) -> None:
+        """Planning that is asked for again and again waits twice as long each time."""
+        now = now_ms()
+        is_soon = now < self._paused_until_ms + max(4 * self._pause_ms, 60_000)
+        self._pause_ms = min(2 * self._pause_ms * is_soon, _LONGEST_PAUSE_MS) or _FIRST_PAUSE_MS
+        self._paused_until_ms = now + self._pause_ms
+        if program:
+            self._owner.tell(messages.Planned(self.model.load.model, program.json))
+        if self.is_ready:
+            self._note("", "ready", 1.0)
+        self.advance()
+        self._owner.changed(self.model)
 
     def _ask(
-        self, request: messages.Optimise | messages.Cut, phase: Phase, start: float, stop: float
-    ) -> Any:
+        self,
+        message: messages.Optimise | messages.Cut,
+        digest: Callable[[Any], Any],
+        then: Callable[[Any], None],
+    ) -> None:
         def on_step(step: messages.Step) -> None:
-            self._enter(step.name, phase, start + (stop - start) * step.progress)
+            self._note(step.name, phase, start + (stop - start) * step.progress)
 
-        self._enter("starting the planner", phase, start)
-        return self._owner.planner.ask(request, on_step, lambda: self.model.is_unloaded)
-
-    def _enter(self, step: str, phase: Phase, progress: float) -> None:
-        with self._owner.locked():
-            if not self._is_ready:
-                self._note(step, phase, progress)
+        is_cut = type(message) is messages.Cut
+        phase: Phase = "planning" if is_cut else "optimising"
+        start, stop = (_OPENED, 0.95) if is_cut else (0.1, _OPENED)
+        self._request = Request(
+            message, digest, then, on_step, self._is_awaited and not self.is_ready
+        )
+        self._owner.planner.ask(self._request)
+        self._note("starting the planner", phase, start)
 
     def _note(self, step: str, phase: Phase, progress: float) -> None:
-        now = now_ms()
-        if self._step:
-            spent_ms = self._spent_ms.get(self._step, 0.0)
-            self._spent_ms[self._step] = spent_ms + now - self._step_began_ms
-        self._step, self._step_began_ms = step, now
-        self._progress = max(self._progress, progress)
+        if self.is_ready:
+            phase = "ready"
+        else:
+            now = now_ms()
+            if self._step:
+                spent_ms = self._spent_ms.get(self._step, 0.0)
+                self._spent_ms[self._step] = spent_ms + now - self._step_began_ms
+            self._step, self._step_began_ms = step, now
+            self._progress = max(self._progress, progress)
         spent = tuple(self._spent_ms.items())
-        self._owner.tell(messages.Progress(self.model.load.model, phase, self._progress, spent))
+        number = self.model.load.model
+        self._owner.tell(messages.Progress(number, phase, self._progress, spent, self.is_planning))
 
 
-def shapes_of(feeds: dict[str, Any]) -> Shapes:
-    return tuple((name, getattr(value, "shape", ())) for name, value in feeds.items())
-
-
-def _private(value: Any) -> Any:
-    """The host reuses shared memory as soon as a job has ended."""
-    return value.copy() if isinstance(value, np.ndarray) else value
+def _programs(plans: list[StoredPlan]) -> list[Program]:
+    return list(map(Program, plans))
 
 
 def _check_batching(load: messages.Load, signature: Signature) -> None:

@@ -1,123 +1,111 @@
-"""A loaded model: its plans, the sessions made for them, and their costs for each shape."""
+"""A loaded model: its plans, what its jobs have cost, and whether the two still agree."""
 
+import math
 from collections import OrderedDict
+from collections.abc import Callable
+from typing import TypeVar
 
-from .._devices import Device, Stage
 from .._planning.cache import Entry, StoredPlan
-from .._scheduling import Costs, Form
-from .._vocabulary.limits import MAX_PLANS
+from .._scheduling import Cost, SliceCosts
+from .._vocabulary.limits import MAX_BUCKETS, MAX_PLANS
 from .._vocabulary.messages import Load
-from .._vocabulary.plan import Plan, Shapes, element_count, narrow_threads
+from .._vocabulary.plan import Shapes, bucket_of
 
-_MAX_SHAPES = 256
-_NARROW_IS_FASTER = 0.7  # With a margin, as the narrow form was timed with warm caches.
-_REPLAN_GROWTH = 2
-"""A job this many times larger than any that was planned for gets a finer plan."""
+T = TypeVar("T")
+
+_FAR = 2.5
+"""Slices this many times longer or shorter than they were meant to be call for another plan."""
 
 
 class Program:
-    """One plan. Sessions are made on first use, by the thread whose priority they are to have."""
+    """A plan, with a graph for each slice and what each has cost."""
 
-    def __init__(self, model: "Model", stored: StoredPlan) -> None:
-        self.plan, self._graphs = stored
-        self.size = element_count(self.plan.shapes)
-        self._model = model
-        self._stages: dict[tuple[int, int, bool], Stage] = {}
-        self._costs: OrderedDict[Shapes, Costs] = OrderedDict()
+    def __init__(self, stored: StoredPlan) -> None:
+        self.plan, self.graphs = stored
+        self.json = self.plan.to_json()
+        self._planned_ms = [part.cost_ms for part in self.plan.slices]
+        self._total_ms = max(1e-3, self.plan.cost_ms)
+        # The slice that a moment is likely to fall in. A plain mean would count the crumbs.
+        self._typical_ms = max(1e-3, sum(ms * ms for ms in self._planned_ms) / self._total_ms)
+        self._costs: OrderedDict[Shapes, SliceCosts] = OrderedDict()
 
-    def stage(self, index: int, form: Form, polite: bool, costs: Costs) -> Stage:
-        if not self._graphs:
-            return self._model.whole(polite)
-        part = self.plan.slices[index]
-        narrow = costs.narrow_ms[index] is not None and (
-            form is Form.NARROW or (part.narrow_cost_ms or 0) <= part.cost_ms * _NARROW_IS_FASTER
-        )
-        threads = narrow_threads(self.plan.threads) if narrow else self.plan.threads
-        key = index, threads, polite and threads > 1
-        if key not in self._stages:
-            self._stages[key] = self._model.make_stage(self._graphs[index], threads)
-        return self._stages[key]
+    def is_for(self, shapes: Shapes) -> bool:
+        return bucket_of(self.plan.shapes) == bucket_of(shapes)
 
-    def costs(self, shapes: Shapes) -> Costs:
-        costs = self._costs.get(shapes)
-        if costs is None:
-            scale, slices = element_count(shapes) / self.size, self.plan.slices
-            costs = self._costs[shapes] = Costs(
-                [part.cost_ms * scale for part in slices],
-                # That fewer threads give the same bits is known for the planned shapes only.
-                [part.narrow_cost_ms for part in slices] if shapes == self.plan.shapes else [],
-            )
-            if len(self._costs) > _MAX_SHAPES:
-                self._costs.popitem(last=False)
-        self._costs.move_to_end(shapes)
-        return costs
+    def costs(self, shapes: Shapes, whole: Cost) -> SliceCosts:
+        def guess() -> SliceCosts:
+            scale = self._scales(shapes, whole)[0]
+            return SliceCosts([cost_ms * scale for cost_ms in self._planned_ms])
+
+        return _recall(self._costs, shapes, guess)
+
+    def misfit(self, shapes: Shapes, whole: Cost) -> float:
+        """By what factor its slices miss their length on such inputs, at the least."""
+        slice_ms, typical_ms = self.plan.slice_ms, self._typical_ms
+        if not slice_ms or not self.graphs:
+            return 1.0
+        least, most = self._scales(shapes, whole)
+        factors = [least * typical_ms / max(slice_ms, typical_ms)]
+        if len(self.graphs) > 1 and whole.is_known:
+            factors.append(min(slice_ms, typical_ms) / max(1e-6, most * typical_ms))
+        if seen := self._costs.get(bucket_of(shapes)):
+            pairs = zip(seen.least_ms(), self._planned_ms, strict=True)
+            factors += [seen_ms / max(slice_ms, planned_ms) for seen_ms, planned_ms in pairs]
+        return max(factors)
+
+    def _scales(self, shapes: Shapes, whole: Cost) -> tuple[float, float]:
+        """The least and the most that such a job costs, as multiples of what was planned for."""
+        if whole.is_known:
+            low_ms, high_ms = sorted((self._total_ms, max(1e-3, self.plan.whole_ms)))
+            return whole.least_ms / high_ms, whole.most_ms / low_ms
+        # Each input counts on its own: a long prompt is smaller in all than one token and its past.
+        planned = dict(self.plan.shapes)
+        growths = (math.prod(s) / max(1, math.prod(planned.get(name, s))) for name, s in shapes)
+        return (growth := max(growths, default=1.0)), growth
 
 
 class Model:
-    def __init__(self, load: Load, device: Device, threads: int) -> None:
+    def __init__(self, load: Load) -> None:
         self.load = load
         self.entry: Entry | None = None
         self.programs: list[Program] = []
         self.outputs: list[str] = []
-        self.is_planning = self.is_unplannable = False
-        self.is_unloaded = False
-        self._device = device
-        self._threads = threads
-        self._whole: dict[bool, Stage] = {}
+        self.is_unloaded = self.is_steady = False
+        self._costs: OrderedDict[Shapes, Cost] = OrderedDict()
 
     def open(self, entry: Entry | None) -> None:
-        self.entry, self.programs, self._whole = entry, [], {}
+        self.entry, self.programs = entry, []
         if entry:  # Runs that are under way still need the names while the entry is rebuilt.
             self.outputs = [spec.name for spec in entry.signature.outputs]
 
-    def adopt(self, stored: StoredPlan) -> Program:
-        """Add a plan, in place of an earlier one for the same purpose."""
-        others = [p for p in self.programs if _purpose(p.plan) != _purpose(stored.plan)]
-        self.programs = [*others[1 - MAX_PLANS :], Program(self, stored)]
-        return self.programs[-1]
+    def adopt(self, programs: list[Program]) -> None:
+        """Add the plans for one bucket of shapes, in place of any earlier ones."""
+        others = [p for p in self.programs if not p.is_for(programs[0].plan.shapes)]
+        self.programs = [*programs, *others][:MAX_PLANS]
+        self.is_steady = programs[0].plan.is_steady
+
+    def cost(self, shapes: Shapes) -> Cost:
+        return _recall(self._costs, shapes, Cost)
 
     def choose(self, shapes: Shapes) -> tuple[Program | None, bool]:
         """The best plan for these shapes so far, and whether a better one should be made."""
-        size, general = element_count(shapes), []
+        cost, ranks = self.cost(shapes), {}
         for program in self.programs:
-            if not program.plan.split_nodes:
-                general.append(program)
-            elif program.plan.shapes == shapes:
-                return program, False
-        fine = [p for p in general if p.size * _REPLAN_GROWTH >= size or p.plan.reason]
-        if fine:
-            return min(fine, key=lambda program: program.size), False
-        largest = max(general, key=lambda program: program.size, default=None)
-        # What still fits in one slice is too quick to be worth a planner.
-        return (
-            largest,
-            not largest or largest.plan.cost_ms * size > largest.size * self.load.slice_ms,
-        )
-
-    def whole(self, polite: bool) -> Stage:
-        assert self.entry is not None
-        key = polite and not self.entry.seeded
-        if key not in self._whole:
-            self._whole[key] = self.make_stage(None, self._threads)
-        return self._whole[key]
-
-    def make_stage(self, graph: bytes | None, threads: int) -> Stage:
-        entry = self.entry
-        if entry is None or not entry.exists():
-            raise EntryGone
-        source, raw = graph or entry.folder / entry.graph, entry.reason is not None
-        try:
-            session = self._device.session(source, entry.folder, threads, raw=raw)
-        except Exception as error:
-            if not entry.exists():
-                raise EntryGone from error
-            raise
-        return Stage(self._device, session)
+            plan = program.plan
+            if not plan.split_nodes or dict(plan.shapes) == dict(shapes):
+                misfit = program.misfit(shapes, cost)
+                is_own = program.is_for(shapes)
+                ranks[program] = max(misfit, _FAR), not plan.split_nodes, not is_own, misfit
+        best = min(ranks, key=ranks.__getitem__, default=None)
+        return best, best is None or ranks[best][0] > _FAR
 
 
-class EntryGone(Exception):
-    """The model's cache entry was evicted or deleted while in use."""
-
-
-def _purpose(plan: Plan) -> tuple[Shapes, bool]:
-    return plan.shapes, plan.split_nodes > 0
+def _recall(known: OrderedDict[Shapes, T], shapes: Shapes, make: Callable[[], T]) -> T:
+    bucket = bucket_of(shapes)
+    if bucket in known:
+        known.move_to_end(bucket)
+    else:
+        known[bucket] = make()
+        if len(known) > MAX_BUCKETS:
+            known.popitem(last=False)
+    return known[bucket]

@@ -1,104 +1,238 @@
-"""The worker's handle on the planner: started on demand, paused for frames, and soon let go."""
+"""The worker's handle on the planner: started on demand, paused for jobs and frames, soon let go.
 
+Conversations with it run on executors, and share nothing with the controller but what it posts.
+"""
+
+import functools
 import socket
-import subprocess
-import threading
-import time
+from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
-from .._transport import children, system
+from .._transport import children, processes, system, tensors
 from .._transport.channel import Channel
 from .._transport.memory import Arena
-from .._vocabulary import messages
-from .._vocabulary.errors import Error, ModelError
+from .._vocabulary import messages, now_ms
+from .._vocabulary.errors import Error
+from .._vocabulary.limits import FLOOR
+from .executors import Executors, Inbox
 
-_LINGER_S = 1.0  # Starting takes a second, and models tend to be loaded together.
+_LINGER_MS = 1000.0  # Starting takes half a second, and models tend to be loaded together.
+_STARVED_MS = 2000.0
+_LONGEST_STEP_MS = 600_000.0
+_STARVED = "was starved"
 
 
-class Abandoned(Exception):
-    """The model was unloaded while it was being planned."""
+class PlannerLost(Exception):
+    """Twice running, the planner ended or was stuck before it had answered."""
 
 
-class PlannerProcess:
-    def __init__(self, config: messages.Configure, pace: Callable[[], tuple[bool, bool]]) -> None:
-        """`pace` says whether the planner may run now, and whether there are frames."""
-        self._config = config
-        self._pace = pace
-        self._turn = threading.Lock()
-        self._child: tuple[subprocess.Popen[bytes], Channel] | None = None
-        self._used_s = 0.0
+class Child:
+    """One planner process."""
+
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        self._popen = children.start("asyncinfer._planning", theirs, None)
+        self.process = psutil.Process(self._popen.pid)
+        self.is_paused = self.is_lowered = False
+        self._arena = Arena()
+        self._channel = Channel(ours, self._arena)
+        self._is_configured = False
 
     def ask(
-        self,
-        request: messages.Optimise | messages.Cut,
-        on_step: Callable[[messages.Step], None],
-        is_abandoned: Callable[[], bool],
+        self, config: messages.Configure, request: Any, on_step: Callable[[messages.Step], None]
     ) -> Any:
-        """Wait for the answer. One request runs at a time, so that timings do not mix."""
-        with self._turn:
+        """Wait for the answer. Raises EOFError if the process ends first."""
+        channel, packed = self._channel, {}
+        if not self._is_configured:
+            self._is_configured = True
+            channel.post(config)
+        if getattr(request, "feeds", None):
+            packed = {name: tensors.pack(v, self._arena) for name, v in request.feeds.items()}
+            request = request._replace(feeds=packed)
+        channel.send_waiting(request)
+        while True:
+            for message in channel.receive_waiting():
+                if isinstance(message, messages.Answer):
+                    for value in filter(tensors.is_shared, packed.values()):
+                        self._arena.free(value[2])
+                    return message.value
+                on_step(message)
+
+    def kill(self) -> None:
+        self._popen.kill()
+
+    def wait(self) -> int:
+        return self._popen.wait()
+
+    def close(self) -> None:
+        self.kill()
+        self.wait()
+        self._channel.socket.close()
+
+
+@dataclass(eq=False)
+class Request:
+    message: messages.Optimise | messages.Cut
+    digest: Callable[[Any], Any]
+    """Turns the answer into what `then` is given, off the controller's thread."""
+    then: Callable[[Any], None]
+    on_step: Callable[[messages.Step], None]
+    is_needed: bool = False
+    """Something waits for it, so it does not give way to jobs."""
+    child: Child | None = None
+    is_cancelled = has_failed = was_starved = False
+    fault = ""
+    """Why the worker killed its planner."""
+    # Counted only while it may run.
+    watched_ms = cpu_ms = step_ms = 0.0
+
+
+class Planner:
+    """Serves one request at a time. A cut is paused while any model waits to be optimised."""
+
+    def __init__(self, config: messages.Configure, inbox: Inbox, spare: Child | None) -> None:
+        self._config, self._inbox = config, inbox
+        self._executors = Executors(inbox, 3)
+        self._optimising: deque[Request] = deque()
+        self._cutting: deque[Request] = deque()
+        self._serving: set[Request] = set()
+        self._spare, self._spare_since_ms = spare, now_ms()
+        self._watched_ms = now_ms()
+
+    def __bool__(self) -> bool:
+        return bool(self._optimising or self._cutting)
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._optimising) or any(request.is_needed for request in self._cutting)
+
+    def ask(self, request: Request) -> None:
+        self._line(request).append(request)
+
+    def cancel(self, request: Request) -> None:
+        request.is_cancelled = True
+        if request.child:
+            request.child.kill()
+        elif request not in self._serving:
+            self._line(request).remove(request)
+
+    def pace(self, may_run: bool, *, has_frames: bool) -> None:
+        current = (self._optimising or self._cutting)[0]
+        if may_run and current not in self._serving:
+            self._serve(current, has_frames)
+        for request in self._serving:
+            if child := request.child:
+                if has_frames and not child.is_lowered and not request.was_starved:
+                    child.is_lowered = True
+                    processes.lower(child.process)
+                self._pause(child, not may_run or request is not current)
+
+    def watch(self, now: float, longest_tick_ms: float) -> None:
+        """Call often. It ends a planner that is idle, stuck, or starved at idle priority."""
+        # A longer tick means that the worker was suspended too.
+        passed_ms, self._watched_ms = min(now - self._watched_ms, longest_tick_ms), now
+        if self._spare and not self and now - self._spare_since_ms > _LINGER_MS:
+            self._keep(None)
+        for request in self._serving:
+            if (child := request.child) and not child.is_paused:
+                request.watched_ms += passed_ms
+                request.step_ms += passed_ms
+                self._check(request, child)
+
+    def stop(self) -> None:
+        for child in (self._spare, *(request.child for request in self._serving)):
+            if child:
+                child.close()
+
+    def _line(self, request: Request) -> deque[Request]:
+        return self._optimising if type(request.message) is messages.Optimise else self._cutting
+
+    def _serve(self, request: Request, has_frames: bool) -> None:
+        self._serving.add(request)
+        if self._spare and self._spare.is_lowered and (request.was_starved or not has_frames):
+            self._keep(None)
+        spare, self._spare = self._spare, None
+        if spare:
+            self._converse(request, spare)
+        else:
+            self._executors.launch(Child, functools.partial(self._converse, request))
+
+    def _converse(self, request: Request, child: Child | Exception) -> None:
+        def on_step(step: messages.Step) -> None:
+            request.step_ms = 0.0
+            if not request.is_cancelled:
+                request.on_step(step)
+
+        def converse() -> Any:
+            assert isinstance(child, Child)
             try:
-                answer = self._converse(request, on_step, is_abandoned)
-            except (EOFError, psutil.NoSuchProcess):
-                cause = system.describe_exit(self.stop())
-                raise ModelError(f"cannot load {request.load.label}: its planner {cause}") from None
-            except Abandoned:
-                self.stop()
-                raise
-            finally:
-                self._used_s = time.monotonic()
-        if isinstance(answer, Error):
-            raise answer
-        return answer
+                answer = child.ask(
+                    self._config, request.message, lambda s: self._inbox.post(lambda: on_step(s))
+                )
+            except EOFError:
+                raise EOFError(system.describe_exit(child.wait())) from None
+            return answer if isinstance(answer, Error) else request.digest(answer)
 
-    def stop_if_idle(self) -> None:
-        if self._child and self._turn.acquire(blocking=False):
-            if time.monotonic() - self._used_s > _LINGER_S:
-                self.stop()
-            self._turn.release()
+        if isinstance(child, Exception):
+            self._answered(request, EOFError(f"could not be started ({child})"))
+            return
+        request.child, request.fault = child, ""
+        request.watched_ms, request.step_ms, request.cpu_ms = 0.0, 0.0, _cpu_ms(child)
+        if request.is_cancelled:
+            child.kill()
+        self._executors.launch(converse, functools.partial(self._answered, request))
 
-    def stop(self) -> int:
-        child, self._child = self._child, None
-        if child is None:
-            return 0
-        child[0].kill()
-        child[1].socket.close()
-        return child[0].wait()
+    def _answered(self, request: Request, outcome: Any) -> None:
+        self._serving.remove(request)
+        child, request.child = request.child, None
+        has_died = isinstance(outcome, EOFError)
+        if child and (has_died or request.is_cancelled or request.fault):
+            self._close(child)
+        elif child:
+            self._pause(child, False)
+            self._keep(child)
+        if has_died and not request.is_cancelled:
+            if request.fault == _STARVED or not request.has_failed:
+                request.has_failed |= request.fault != _STARVED
+                return  # It is served again: the cause may have been another program's doing.
+            outcome = PlannerLost(f"its planner {request.fault or outcome}")
+        self._line(request).remove(request)
+        if not request.is_cancelled:
+            request.then(outcome)
 
-    def _converse(
-        self,
-        request: messages.Optimise | messages.Cut,
-        on_step: Callable[[messages.Step], None],
-        is_abandoned: Callable[[], bool],
-    ) -> Any:
-        if self._child is None or self._child[0].poll() is not None:
-            self.stop()
-            ours, theirs = socket.socketpair()
-            child = children.start("asyncinfer._planning", theirs, None)
-            self._child = child, Channel(ours, Arena())
-            self._child[1].post(self._config)
-        process, channel = psutil.Process(self._child[0].pid), self._child[1]
-        channel.post(request)
-        running, told = True, False
-        try:
-            while not is_abandoned():
-                may_run, has_frames = self._pace()
-                wait_s = 0.0005 if has_frames else 0.02
-                if may_run != running:
-                    (process.resume if may_run else process.suspend)()
-                    running = may_run
-                if has_frames and not told:
-                    channel.post(messages.Disturbed())
-                    told = True
-                for message in channel.receive_waiting(wait_s if channel.flush() else 0.0005):
-                    if isinstance(message, messages.Answer):
-                        return message.value
-                    on_step(message)
-            raise Abandoned
-        finally:
-            if not running:
-                with suppress(psutil.NoSuchProcess):
-                    process.resume()
+    def _check(self, request: Request, child: Child) -> None:
+        timeout_ms = _STARVED_MS if child.is_lowered else 1000 * self._config.hang_timeout_s
+        if request.step_ms > _LONGEST_STEP_MS:
+            request.fault = f"took over {_LONGEST_STEP_MS / 1000:g} s for one step"
+        elif request.watched_ms > timeout_ms:
+            before_ms, request.cpu_ms, request.watched_ms = request.cpu_ms, _cpu_ms(child), 0.0
+            if request.cpu_ms - before_ms < FLOOR * timeout_ms:
+                request.was_starved |= child.is_lowered
+                stuck = f"gave no sign of life for {timeout_ms / 1000:g} s"
+                request.fault = _STARVED if child.is_lowered else stuck
+        if request.fault:
+            child.kill()
+
+    def _pause(self, child: Child, paused: bool) -> None:
+        if paused != child.is_paused:
+            child.is_paused = paused
+            processes.pause(child.process, paused)
+
+    def _keep(self, child: Child | None) -> None:
+        if self._spare:
+            self._close(self._spare)
+        self._spare, self._spare_since_ms = child, now_ms()
+
+    def _close(self, child: Child) -> None:
+        self._executors.launch(child.close, lambda _: None)
+
+
+def _cpu_ms(child: Child) -> float:
+    try:
+        return 1000 * sum(child.process.cpu_times()[:2])
+    except psutil.Error:
+        return 0.0

@@ -1,145 +1,81 @@
-"""A job, or a batch of them, on its way through the slices: the executor."""
+"""A job, or a batch of them, on its way through the model."""
 
-import mmap
-from collections.abc import Callable, Mapping
+import math
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from .._devices import Device
-from .._devices.program import made_up_feeds, run_slice
-from .._devices.stage import DevicePointer, to_host
-from .._scheduling import Costs, Form, Grant, Task
-from .._transport import tensors
+from .._scheduling import Cost, Task
 from .._transport.memory import Arena
-from .._vocabulary.messages import DeviceBuffer, Packed, Submit
+from .._vocabulary import now_ms
+from .._vocabulary.errors import Error
+from .._vocabulary.messages import Packed, Submit
 from .._vocabulary.plan import Shape, Shapes
 from .models import Model, Program
-from .placement import Placement
+from .sessions import Sessions
 
-_UNPLANNED = Costs([0.0])
-
-
-class Unbatchable(Exception):
-    """An output's rows do not line up with the inputs' rows."""
+_UNKNOWN = Cost()
 
 
 class Run(Task):
-    def __init__(self, model: Model, job: Submit) -> None:
-        super().__init__(model.load.model, _UNPLANNED, job.priority, job.deadline_ms)
-        self.model = model
-        self.jobs = [job]
-        self.rows = 0
-        self.program: Program | None = None
-        self.is_unplannable = False
-        self.values: dict[str, Any] | None = None
-        """Every tensor alive so far; None until the first slice."""
-        self.state: dict[str, Any] = {}
-        self.cancelled: set[int] = set()
-        self.on_end: Callable[[], None] | None = None
-        self.started_ms = self.compute_ms = self.waited_from_ms = 0.0
-        self.slices = 0
-        self._assembled: dict[str, Packed] = {}
+    """The controller owns it, but lends `values` and `assembled` to the executor that runs it."""
 
-    @property
-    def shapes(self) -> Shapes:
-        """In the order of the model's inputs."""
-        assert self.model.entry is not None
-        feeds = self.jobs[0].feeds
-        if len(self.jobs) > 1:
-            return tuple((name, (self.rows, *feeds[name][1][1:])) for name in feeds)
-        if not self.state:
-            return tuple([(name, packed[1]) for name, packed in feeds.items()])
-        shapes = {name: packed[1] for name, packed in feeds.items()}
-        shapes |= {name: _shape(value) for name, value in self.state.items()}
-        return tuple(
-            (s.name, shapes[s.name]) for s in self.model.entry.signature.inputs if s.name in shapes
+    shapes: Shapes = ()
+    program: Program | None = None
+    sessions: Sessions | None = None
+    is_priced = has_started = False
+    wants_plan = has_asked = False
+    """No plan suits it; and one has been asked for with its inputs."""
+    verdict: Error | None = None
+    """What it is to end with, once its executor has let go."""
+    started_ms = compute_ms = cost_ms = waited_from_ms = 0.0
+    slices_run = 0
+
+    def __init__(self, model: Model, job: Submit, state: dict[str, Any] | None = None) -> None:
+        load, deadline_ms = model.load, job.deadline_ms or math.inf
+        super().__init__(load.model, _UNKNOWN, load.slice_ms, job.priority, deadline_ms)
+        self.must_slice = not load.slice_ms
+        self.model, self.jobs, self.state = model, [job], state or {}
+        self.cancelled: set[int] = set()
+        self.values: dict[str, Any] = {}
+        """Every tensor that is alive."""
+        self.assembled: dict[str, Packed] = {}
+        """Outputs that slices are putting together in shared memory."""
+
+    def price(self) -> None:
+        """Look up its cost and its plan. Both may change until it starts."""
+        self.shapes, self.is_priced = self._shapes(), True
+        model = self.model
+        self.cost = model.cost(self.shapes)
+        if self.cost.most_ms <= self.slice_ms and model.programs and not self.must_slice:
+            self.program, self.wants_plan = None, False  # It is a slice as it is.
+        else:
+            self.program, self.wants_plan = model.choose(self.shapes)
+        is_cut = self.program is not None and self.program.graphs
+        self.slices = (
+            self.program.costs(self.shapes, self.cost) if self.program and is_cut else None
         )
 
-    def assign(self, program: Program | None, shapes: Shapes) -> None:
-        self.program = program
-        self.costs = program.costs(shapes) if program else Costs([0.0])
+    def use(self, sessions: Sessions | None) -> None:
+        """Keep these sessions, and no others, from being destroyed."""
+        if self.sessions:
+            self.sessions.users, self.sessions.used_ms = self.sessions.users - 1, now_ms()
+        if sessions:
+            sessions.users += 1
+        self.sessions = sessions
 
-    def feeds(self, memory: Mapping[int, mmap.mmap], device: Device | None) -> dict[str, Any]:
-        """The inputs. Without a device they are for the planner, which needs host memory."""
-        each = [
-            {name: self._unpack(name, packed, memory, device) for name, packed in job.feeds.items()}
-            for job in self.jobs
-        ]
-        if len(each) > 1:
-            return {name: np.concatenate([feeds[name] for feeds in each]) for name in each[0]}
-        if device is None:
-            feeds = each[0] | {name: to_host(value) for name, value in self.state.items()}
-            return {name: feeds[name] for name, _ in self.shapes}
-        return each[0] | self.state if self.state else each[0]
+    def rewind(self, arena: Arena) -> None:
+        self.values, self.next, self.cost_ms = {}, 0, 0.0
+        self.is_priced = False
+        self.use(None)
+        while self.assembled:
+            arena.free(self.assembled.popitem()[1][2])
 
-    def advance(self, grant: Grant, device: Device, arena: Arena, placement: Placement) -> float:
-        """Run the granted slices back to back, and give the device time that they took."""
-        values, program = self.values, self.program
-        assert values is not None
-
-        def allocate(name: str, dtype: np.dtype[Any], shape: Shape) -> NDArray[Any]:
-            self._assembled[name], array = tensors.reserve(dtype, shape, arena)
-            return array
-
-        if program is None or grant.form is Form.WHOLE:
-            stage = self.model.whole(grant.polite)
-            if grant.polite:
-                placement.spread(stage)
-            device.begin()
-            stage.run(values)
-            self.slices += 1
-        else:
-            span = range(self.next, self.next + grant.slices)
-            stages = [program.stage(index, grant.form, grant.polite, self.costs) for index in span]
-            if grant.polite:
-                placement.spread(stages[0])
-            device.begin()
-            # What a GPU has yet to read stays alive until it has finished.
-            _in_flight = [
-                run_slice(stage, program.plan.slices[index], values, allocate)
-                for index, stage in zip(span, stages, strict=True)
-            ]
-            self.slices += grant.slices
-        if (mirror := self.jobs[0].mirror) and self.next + grant.slices == len(self.costs):
-            device.mirror(values[mirror[0]], mirror[1])
-        return device.finish()
-
-    def results(self, names: list[str], arena: Arena) -> list[dict[str, Packed]]:
-        """Each job's outputs, ready to send. The blocks in them now belong to the host."""
-        values = self.values
-        assert values is not None
-        if len(self.jobs) == 1:
-            placed = {n: self._assembled.pop(n) for n in names if n in self._assembled}
-            return [{n: placed.get(n) or tensors.pack(to_host(values[n]), arena) for n in names}]
-        outputs = {name: to_host(values[name]) for name in names}
-        if any(getattr(value, "shape", ())[:1] != (self.rows,) for value in outputs.values()):
-            raise Unbatchable
-        results, start = [], 0
-        for job in self.jobs:
-            stop = start + rows_of(job)
-            results.append(
-                {n: tensors.pack(value[start:stop], arena) for n, value in outputs.items()}
-            )
-            start = stop
-        return results
-
-    def release(self, arena: Arena) -> None:
-        self.values = None
-        while self._assembled:
-            arena.free(self._assembled.popitem()[1][2])
-
-    def _unpack(
-        self, name: str, packed: Packed, memory: Mapping[int, mmap.mmap], device: Device | None
-    ) -> Any:
-        dtype, shape, payload = packed
-        if type(payload) is not DeviceBuffer:
-            return tensors.unpack(packed, memory)
-        if device is None:
-            assert self.model.entry is not None
-            return made_up_feeds(self.model.entry.signature, {name: shape}, 1)[name]
-        return DevicePointer(device.address(payload), dtype, shape)
+    def _shapes(self) -> Shapes:
+        feeds = self.jobs[0].feeds
+        if len(self.jobs) > 1:
+            rows = sum(map(rows_of, self.jobs))
+            return tuple((name, (rows, *feeds[name][1][1:])) for name in feeds)
+        shapes = [(name, packed[1]) for name, packed in feeds.items()]
+        return (*shapes, *[(name, _shape(value)) for name, value in self.state.items()])
 
 
 def rows_of(job: Submit) -> int:

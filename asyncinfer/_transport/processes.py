@@ -1,0 +1,49 @@
+"""What the worker asks of the system about whole processes. The host does not import psutil."""
+
+import math
+import os
+import signal
+import sys
+from contextlib import suppress
+
+import psutil
+
+from .._vocabulary.limits import MAX_THREADS
+
+
+def pause(process: psutil.Process, paused: bool) -> None:
+    """Stop a child that has not been waited for, or let it go on."""
+    with suppress(psutil.Error, ProcessLookupError):
+        if sys.platform == "win32":
+            (process.suspend if paused else process.resume)()
+        else:  # psutil would first read a file, to see whether the pid has been used again.
+            os.kill(process.pid, signal.SIGSTOP if paused else signal.SIGCONT)
+
+
+def lower(process: psutil.Process) -> None:
+    """Let all of a child use idle time only, for good."""
+    with suppress(psutil.Error, OSError):
+        if sys.platform == "linux":
+            for thread in process.threads():
+                with suppress(ProcessLookupError):
+                    os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
+        elif sys.platform == "win32":
+            process.nice(psutil.IDLE_PRIORITY_CLASS)
+        else:
+            process.nice(19)
+
+
+def thread_allowance() -> int:
+    """How many threads the worker may have: at most half of what `ulimit -u` leaves the user."""
+    if sys.platform != "linux":
+        return MAX_THREADS  # Only Linux counts threads against that limit.
+    limit = psutil.Process().rlimit(psutil.RLIMIT_NPROC)[0]
+    if not 0 <= limit < 16 * MAX_THREADS:
+        return MAX_THREADS  # Counting takes a while, and would find plenty.
+    taken = sum(
+        process.info["num_threads"] or 0
+        for process in psutil.process_iter(["uids", "num_threads"])
+        if process.info["uids"] and process.info["uids"].real == os.getuid()
+    )
+    # A power of two, so that the next launch finds the plans that were made for this one.
+    return min(MAX_THREADS, 2 ** int(math.log2(max(1, (limit - taken) / 2))))

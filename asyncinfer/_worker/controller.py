@@ -1,0 +1,319 @@
+"""The controller: the one thread that owns the worker's state.
+
+It reads the mail, asks the policy, and hands all computing and all waiting to executors. It runs at
+normal priority, so it sees an urgent job, a cancellation or a frame at once, whatever is running.
+"""
+
+import functools
+import os
+import select
+import shutil
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from time import process_time, thread_time
+from typing import Any
+
+from .._devices import Device
+from .._devices.device import explain
+from .._planning.cache import Cache
+from .._scheduling import Scheduler
+from .._transport import board, system, tensors
+from .._transport.channel import Channel
+from .._transport.memory import Arena
+from .._vocabulary import messages, now_ms
+from .._vocabulary.errors import ClosedError, Error, InferenceError, JobDropped, ModelError
+from .._vocabulary.limits import QUICK_MS
+from .executors import Executors, Inbox
+from .jobs import Jobs
+from .launcher import Launcher
+from .loader import Loader
+from .models import Model
+from .planner_process import Child, Planner
+from .runs import Run
+from .sessions import EntryGone, Key, SessionStore
+from .tickets import Workplace
+from .tracer import Tracer
+
+_TICK_MS = 50.0
+_SLOTS = 8
+_STARVED_TICKS, _STARVED_CORES = 10, 0.2
+_TOO_LATE = JobDropped("the job could no longer meet its deadline")
+
+
+class Controller:
+    def __init__(
+        self,
+        channel: Channel,
+        arena: Arena,
+        device: Device,
+        config: messages.Configure,
+        thread_allowance: int,
+        planner: Child | None,
+    ) -> None:
+        assert config.threads
+        self._channel, self._arena, self._inbox = channel, arena, Inbox()
+        self.config, self.device = config, device
+        self.cache = Cache(config, device.hardware)
+        self.planner = Planner(config, self._inbox, planner)
+        self.files = Executors(self._inbox, 2)
+        self._board = board.Board(channel.peer_memory[config.board[0]], config.board)
+        self._tracer = Tracer() if config.timeline else None
+        self._loaders: dict[int, Loader] = {}
+
+        # Both are by whether they run in the background. A GPU has one queue, and so one thread.
+        slots = 1 if device.is_gpu else _SLOTS
+        self._computing = {b: Executors(self._inbox, slots, background=b) for b in (False, True)}
+        self._making = {b: Executors(self._inbox, 1, background=b) for b in (False, True)}
+        if device.is_gpu:
+            self._making = self._computing
+        self._scheduler = scheduler = Scheduler(
+            fps=config.fps, budget_ms=config.budget_ms, on_gpu=device.is_gpu, slots=slots
+        )
+        self._jobs = Jobs(channel, arena, scheduler, self._abort)
+        self._sessions = SessionStore(
+            device, config.threads, thread_allowance, self._making, self._on_sessions
+        )
+        place = Workplace(device, arena, channel.peer_memory)
+        self._launcher = Launcher(
+            scheduler, self._jobs, self._loaders, self._sessions, self._computing, place,
+            self._board, self._tracer,
+        )  # fmt: skip
+
+        cores = system.usable_cores()
+        self._polls, self._poll_until_ms = cores > 1, 0.0
+        self._needs_every_core = config.threads >= cores
+        self._steered: tuple[int, bool] | None = None
+        self._tick_ms = 0.0
+        self._cpu_s: deque[float] = deque(maxlen=_STARVED_TICKS + 1)
+        self._forgotten: list[messages.Forget] = []
+
+    def serve(self, mail: list[Any]) -> None:
+        """Until the host has gone."""
+        self.tell(messages.Started(self.device.name))
+        with suppress(EOFError):
+            while True:
+                self._take_marks()  # They may be older than the mail, but never the other way.
+                self._read(mail)
+                self._inbox.deliver()
+                mail = self._wait(self._act(now_ms()))
+
+    def close(self) -> None:
+        self.planner.stop()
+        self.cache.sweep()
+        shutil.rmtree(self.config.scratch_dir, ignore_errors=True)
+
+    # What loaders call.
+
+    def tell(self, message: tuple[Any, ...]) -> None:
+        self._channel.post(message)
+
+    def changed(self, model: Model) -> None:
+        for run in self._jobs.runs_of(model):
+            run.is_blocked = run.is_priced = False
+
+    def refuse(self, model: Model, error: Error) -> None:
+        self.tell(messages.Refused(model.load.model, error))
+        self._unload(model.load.model, error)
+
+    def is_prepared(self, model: Model) -> bool:
+        """Whether a first job could start at once. If not, that is seen to."""
+        keys = [Key(model, None, background) for background in (False, True)]
+        if self.device.is_gpu or not model.load.slice_ms or any(map(self._sessions.find, keys)):
+            return True
+        try:
+            self._sessions.prepare(keys[self._scheduler.frames.is_running(now_ms())], insist=True)
+        except InferenceError as error:
+            self.refuse(model, ModelError(*error.args))
+        return False
+
+    def warm(self, model: Model, feeds: dict[str, Any], then: Callable[[], None]) -> None:
+        self._jobs.warm(model, feeds, then)
+
+    # The loop.
+
+    def _act(self, now: float) -> float:
+        """Bring what runs into line with the policy, and say when to do so again."""
+        scheduler, launcher = self._scheduler, self._launcher
+        if scheduler.queue.timed:
+            for run in scheduler.hopeless(now):
+                assert isinstance(run, Run)
+                if run in scheduler.queue:
+                    self._jobs.withdraw(run, _TOO_LATE)
+        launcher.review(now)
+        has_run_here = launcher.launch(now)
+        has_frames = scheduler.frames.is_running(now)
+        may_plan = bool(self.planner) and scheduler.may_plan(now, is_needed=self.planner.is_needed)
+        if self.planner:
+            self.planner.pace(may_plan, has_frames=has_frames)
+        scheduler.planning(may_plan, now)
+        if has_frames:
+            self._steer(now)
+        if self._forgotten:
+            self._forget()
+        if now >= self._tick_ms:
+            self._tick(now)
+        if has_run_here:
+            # Waking a sleeping core takes longer than such a job, and the next may be on its way.
+            self._poll_until_ms = now + QUICK_MS * (self._polls and not scheduler.frames.count)
+        if has_run_here or now < self._poll_until_ms:
+            return now
+        if scheduler.queue or self.planner:
+            return min(self._tick_ms, scheduler.next_look_ms(now))
+        return self._tick_ms
+
+    def _wait(self, until_ms: float) -> list[Any]:
+        channel, bell = self._channel, self._inbox.bell
+        if self._tracer and channel.has_posted():
+            self._send_spans()
+        unsent = [] if channel.flush() else [channel.socket]
+        began_ms = now_ms()
+        timeout_s = max(0.0, until_ms - began_ms) / 1000
+        ready = select.select([channel.socket, bell.socket], unsent, [], timeout_s)[0]
+        if bell.socket in ready:
+            bell.silence()
+        if self._launcher.is_holding:
+            woke_ms = now_ms()
+            self._jobs.gap_wait_ms += woke_ms - began_ms
+            if self._tracer:
+                self._tracer.waited(began_ms, woke_ms)
+        return channel.receive() if channel.socket in ready else []
+
+    def _take_marks(self) -> None:
+        if self._board.has_marks():
+            for mark in self._board.take_marks():
+                self._scheduler.mark(*mark)
+            self._scheduler.gpu_tail_ms = self._board.cells[board.GPU_TAIL_MS]
+
+    def _read(self, mail: list[Any]) -> None:
+        jobs, loaders = self._jobs, self._loaders
+        for message in mail:
+            match message:
+                case messages.Submit():
+                    loader = loaders.get(message.model)
+                    jobs.submit(message, loader.model if loader else None)
+                case messages.Release(blocks):
+                    for block in blocks:
+                        self._arena.free(block)
+                case messages.Cancel(job):
+                    jobs.cancel(job)
+                case messages.Hurry(int(job)):
+                    jobs.awaited = job
+                    self._scheduler.hurry()
+                case messages.Hurry() | messages.Resumed():
+                    self._scheduler.is_hurried = False
+                    for ticket in self._launcher.tickets.values():
+                        ticket.stop()
+                case messages.SetState():
+                    jobs.set_state(message)
+                case messages.EndStream(stream):
+                    jobs.end_stream(stream)
+                case messages.Load(model=number):
+                    loaders[number] = Loader(Model(message), self)
+                    loaders[number].open()
+                case messages.Example(number, feeds) if number in loaders:
+                    memory = self._channel.peer_memory
+                    example = {name: tensors.unpack(value, memory) for name, value in feeds.items()}
+                    loaders[number].give_example(example)
+                case messages.Await(number) if number in loaders:
+                    loaders[number].hurry(until_ready=True)
+                case messages.Unload(number):
+                    self._unload(number, ClosedError("the model was unloaded"))
+                case messages.Forget():
+                    self._forgotten.append(message)
+                case messages.Echo(number, source, target):
+                    self._reply(number, functools.partial(self.device.echo, source, target))
+
+    def _steer(self, now: float) -> None:
+        """Lend the render thread's core to the executors between frames, and take it back in time.
+
+        On Linux a thread at idle priority that waits behind the render thread is given a whole
+        scheduler tick now and then. ORT's helpers hand it back after one operator, but an executor
+        keeps it. And left alone, they all stay on the other cores for much of each gap.
+        """
+        state = self._scheduler.frames.count, self._scheduler.host_rests(now)
+        if state != self._steered and (threads := self._computing[True].busy):
+            self._steered, onto = state, state[1]
+            if self._needs_every_core or not onto:
+                core = int(self._board.cells[board.HOST_CORE])
+                for thread in list(threads)[: 1 if onto else None]:
+                    system.move_thread(thread, core, onto=onto)
+
+    def _tick(self, now: float) -> None:
+        self._tick_ms = now + _TICK_MS
+        if os.getppid() != self.config.host_pid:
+            raise EOFError
+        cells, frames, tickets = self._board.cells, self._scheduler.frames, self._launcher.tickets
+        # A GPU that ignores the order to stop holds up every job. The host takes that for a hang.
+        cells[board.HEARTBEAT] += not (self.device.is_gpu and any(r.verdict for r in tickets))
+        cells[board.MODE] = board.MODES.index(self._scheduler.mode(now))
+        cells[board.PERIOD_MS], cells[board.LATE_FRAMES] = frames.period_ms, frames.late_count
+        for ticket in tickets.values():
+            self._launcher.record(ticket)
+        self._send_spans()
+        self._watch_for_starvation(now)
+        self.planner.watch(now, 2 * _TICK_MS)
+        self._sessions.sweep()
+        if self._arena.has_excess() and not self.files.busy:
+            self.files.launch(self._arena.trim, lambda _: None)
+
+    def _watch_for_starvation(self, now: float) -> None:
+        readings = self._cpu_s
+        if not (self._computing[True].busy or self._making[True].busy):
+            readings.clear()
+            return
+        readings.append(process_time() - thread_time())
+        least_s = _STARVED_CORES * _STARVED_TICKS * _TICK_MS / 1000
+        if len(readings) > _STARVED_TICKS and readings[-1] - readings[0] < least_s:
+            self._scheduler.starved(now)
+            self._unblock()
+
+    def _send_spans(self) -> None:
+        if self._tracer and (spans := self._tracer.take()):
+            self._channel.post_first(messages.Traced(spans))
+
+    def _abort(self, run: Run) -> None:
+        self._launcher.tickets[run].abort()
+
+    def _unblock(self) -> None:
+        for run in self._jobs.sources:
+            run.is_blocked = False
+
+    def _on_sessions(self, key: Key, error: Exception | None) -> None:
+        model, program, _ = key
+        if error and (loader := self._loaders.get(model.load.model)):
+            if isinstance(error, EntryGone):
+                loader.open()
+            elif program:
+                model.programs.remove(program)
+                loader.fail(program.plan.shapes, error)
+            elif loader.is_ready:
+                for run in [run for run in self._jobs.runs_of(model) if run.is_blocked]:
+                    self._jobs.withdraw(
+                        run, InferenceError(f"{model.load.label} failed: {explain(error)}")
+                    )
+            else:
+                self.refuse(model, ModelError(f"cannot load {model.load.label}: {explain(error)}"))
+        self._unblock()
+        for loader in list(self._loaders.values()):
+            loader.advance()
+
+    def _unload(self, number: int, error: Error) -> None:
+        if loader := self._loaders.pop(number, None):
+            loader.model.is_unloaded = True
+            loader.close()
+            self._jobs.unload(loader.model, error)
+            if os.path.dirname(path := loader.model.load.path) == self.config.scratch_dir:
+                self.files.launch(lambda: os.remove(path), lambda _: None)  # It was given as bytes.
+
+    def _forget(self) -> None:
+        """Let go of the host's CUDA memory, once no job points into it."""
+        for message in list(self._forgotten):
+            if self._jobs.device_buffers().isdisjoint(message.buffers):
+                self._forgotten.remove(message)
+                self._reply(message.number, functools.partial(self.device.forget, message.buffers))
+
+    def _reply(self, number: int, work: Callable[[], bool]) -> None:
+        self._computing[False].launch(
+            work, lambda done: self.tell(messages.Reply(number, done is True))
+        )

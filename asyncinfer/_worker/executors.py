@@ -1,0 +1,87 @@
+"""Threads that do what they are handed, and hand the outcome back to the controller.
+
+A thread cannot raise its priority again, and ORT's pools take that of the thread that makes them.
+So the controller starts every executor, and each keeps one priority for life.
+"""
+
+import functools
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .._transport import system
+from .._transport.channel import Bell
+
+T = TypeVar("T")
+_Errand = tuple[Callable[[], Any], Callable[[Any], None]]
+
+
+class Inbox:
+    """How other threads reach the controller: they post calls, and it makes them."""
+
+    def __init__(self) -> None:
+        self.bell = Bell()
+        self._calls: deque[Callable[[], None]] = deque()
+
+    def post(self, call: Callable[[], None]) -> None:
+        self._calls.append(call)
+        self.bell.ring()
+
+    def deliver(self) -> None:
+        while self._calls:
+            self._calls.popleft()()
+
+
+class Executors:
+    """Up to `size` threads of one priority, started as needed. Only the controller calls this."""
+
+    def __init__(self, inbox: Inbox, size: int, *, background: bool = False) -> None:
+        self.busy: set[int] = set()
+        """The system's ids of the threads that are at work."""
+        self._inbox, self._size, self._background = inbox, size, background
+        self._errands: dict[int, queue.SimpleQueue[_Errand]] = {}
+        self._idle: list[int] = []
+        self._backlog: deque[_Errand] = deque()
+
+    def launch(self, work: Callable[[], T], then: Callable[[T | Exception], None]) -> None:
+        """The controller will call `then` with what `work` gives or raises."""
+        if not self._idle and len(self._errands) < self._size:
+            self._start()
+        if self._idle:
+            self.busy.add(thread := self._idle.pop())  # The latest, whose core has the warm cache.
+            self._errands[thread].put((work, then))
+        else:
+            self._backlog.append((work, then))
+
+    def _start(self) -> None:
+        errands: queue.SimpleQueue[_Errand] = queue.SimpleQueue()
+        thread = threading.Thread(target=self._serve, args=[errands], daemon=True)
+        thread.start()
+        assert thread.native_id is not None
+        self._errands[thread.native_id] = errands
+        self._idle.append(thread.native_id)
+
+    def _serve(self, errands: queue.SimpleQueue[_Errand]) -> None:
+        if self._background:
+            system.lower_thread(idle=True)
+        while True:
+            self._inbox.post(self._do(*errands.get()))
+
+    def _do(self, work: Callable[[], Any], then: Callable[[Any], None]) -> Callable[[], None]:
+        return functools.partial(self._finish, threading.get_native_id(), then, attempt(work))
+
+    def _finish(self, thread: int, then: Callable[[Any], None], outcome: Any) -> None:
+        self.busy.remove(thread)
+        self._idle.append(thread)
+        if self._backlog:
+            self.launch(*self._backlog.popleft())
+        then(outcome)
+
+
+def attempt(work: Callable[[], T]) -> T | Exception:
+    try:
+        return work()
+    except Exception as error:
+        return error.with_traceback(None)  # Its frames would keep sessions and tensors alive.

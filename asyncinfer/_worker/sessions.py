@@ -1,0 +1,178 @@
+"""ORT sessions, made ahead of the grants that use them, within a limit on their threads.
+
+Every session owns a pool of threads, which ORT cannot share between sessions unless it spins. So a
+plan may have only so many slices, and the sessions that were used least lately make room.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .._devices import Device, Stage
+from .._planning.cache import Entry
+from .._vocabulary import now_ms
+from .._vocabulary.errors import InferenceError
+from .._vocabulary.limits import MAX_NODES
+from .executors import Executors
+from .models import Model, Program
+
+_SESSIONS_SHARE = 7 / 8  # Of the worker's threads. Its executors are among the rest.
+_PLANS_AT_ONCE = 3
+_IN_USE_MS = 5000.0
+
+
+class EntryGone(Exception):
+    """The model's cache entry was evicted or deleted while in use."""
+
+
+class Key(NamedTuple):
+    model: Model
+    program: Program | None
+    """None for the whole model."""
+    background: bool
+
+
+@dataclass(eq=False)
+class Sessions:
+    """Those of one form of a model: one for each slice, or one for the whole."""
+
+    key: Key
+    entry: Entry
+    count: int
+    stages: list[Stage] = field(default_factory=list)
+    users: int = 0
+    used_ms: float = 0.0
+
+    @property
+    def is_ready(self) -> bool:
+        return len(self.stages) == self.count
+
+
+def capacity(allowance: int, threads: int) -> int:
+    """How many sessions there may be."""
+    if threads == 1:
+        return MAX_NODES * _PLANS_AT_ONCE
+    return int(allowance * _SESSIONS_SHARE) // (threads - 1)
+
+
+def most_slices(allowance: int, threads: int) -> int:
+    return max(1, (capacity(allowance, threads) - _PLANS_AT_ONCE) // _PLANS_AT_ONCE)
+
+
+class SessionStore:
+    """Sessions are made and destroyed one at a time, on executors, so that jobs come between."""
+
+    def __init__(
+        self,
+        device: Device,
+        threads: int,
+        allowance: int,
+        executors: dict[bool, Executors],
+        on_change: Callable[[Key, Exception | None], None],
+    ) -> None:
+        """`executors` are by whether they run in the background."""
+        self._device, self._threads, self._allowance = device, threads, allowance
+        self._executors, self._on_change = executors, on_change
+        self._free = capacity(allowance, threads)
+        self._leaving = 0
+        self._all: dict[Key, Sessions] = {}
+
+    def find(self, key: Key) -> Sessions | None:
+        """Give them if they are ready."""
+        sessions = self._all.get(key)
+        if sessions is None and key.model.entry and key.model.entry.seeded:
+            sessions = self._all.get(key._replace(background=not key.background))
+        return sessions if sessions and sessions.is_ready else None
+
+    def is_preparing(self, model: Model) -> bool:
+        return any(key.model is model and not s.is_ready for key, s in self._all.items())
+
+    def prepare(self, key: Key, *, insist: bool) -> None:
+        """See to it that they are on their way. Without `insist`, only at no other model's cost.
+
+        Raises if they never can be.
+        """
+        entry = key.model.entry
+        assert entry is not None
+        if key in self._all or (entry.seeded and self.is_preparing(key.model)):
+            return
+        count = len(key.program.graphs) if key.program else 1
+        if count <= self._free:
+            self._free -= count
+            self._all[key] = sessions = Sessions(key, entry, count, used_ms=now_ms())
+            self._make_next(sessions)
+            return
+        # A seeded model's sequence lives in its one session.
+        movable = [s for s in self._all.values() if not s.entry.seeded]
+        if count > self._free + self._leaving + sum(s.count for s in movable):
+            raise InferenceError(
+                f"{key.model.load.label} needs {count * (self._threads - 1)} more threads, and "
+                f"the worker may have only {self._allowance} in all; lower threads="
+                f"{self._threads}, or raise `ulimit -u`"
+            )
+        spare = [s for s in movable if s.is_ready and not s.users]
+        for sessions in sorted(spare, key=lambda sessions: sessions.used_ms):
+            is_in_use = now_ms() < sessions.used_ms + _IN_USE_MS
+            if count > self._free + self._leaving and (insist or not is_in_use):
+                self._discard(sessions)
+
+    def sweep(self) -> None:
+        """Destroy those whose model or plan has gone."""
+        for sessions in list(self._all.values()):
+            if sessions.is_ready and not sessions.users and _is_obsolete(sessions):
+                self._discard(sessions)
+
+    def _make_next(self, sessions: Sessions) -> None:
+        key = sessions.key
+        graph = key.program.graphs[len(sessions.stages)] if key.program else None
+        work = functools.partial(self._make, sessions.entry, graph, spins=not key.background)
+        self._executors[key.background].launch(work, functools.partial(self._made, sessions))
+
+    def _make(self, entry: Entry, graph: bytes | None, *, spins: bool) -> Stage:
+        source, raw = graph or entry.folder / entry.graph, entry.reason is not None
+        try:
+            if entry.exists():
+                session = self._device.session(
+                    source, entry.folder, self._threads, raw=raw, spins=spins
+                )
+                return Stage(self._device, session)
+        except Exception:
+            if entry.exists():
+                raise
+        raise EntryGone
+
+    def _made(self, sessions: Sessions, outcome: Stage | Exception) -> None:
+        if isinstance(outcome, Stage):
+            sessions.stages.append(outcome)
+        if _is_obsolete(sessions):
+            self._discard(sessions)
+        elif isinstance(outcome, Exception):
+            self._discard(sessions)
+            self._on_change(sessions.key, outcome)
+        elif sessions.is_ready:
+            self._on_change(sessions.key, None)
+        else:
+            self._make_next(sessions)
+
+    def _discard(self, sessions: Sessions) -> None:
+        def destroy_one() -> None:
+            del sessions.stages[-1:]
+
+        def go_on(_: object = None) -> None:
+            if sessions.stages:
+                self._executors[False].launch(destroy_one, go_on)
+            else:
+                self._leaving -= sessions.count
+                self._free += sessions.count
+                self._on_change(sessions.key, None)
+
+        del self._all[sessions.key]
+        self._leaving += sessions.count
+        go_on()
+
+
+def _is_obsolete(sessions: Sessions) -> bool:
+    model, program, _ = sessions.key
+    is_replaced = program is not None and program not in model.programs
+    return model.is_unloaded or model.entry is not sessions.entry or is_replaced

@@ -1,0 +1,95 @@
+"""Where runs come from. Each source says what is to run next, once its last run has ended."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._vocabulary.errors import Error
+from .._vocabulary.messages import Submit
+from .models import Model
+from .runs import Run, rows_of
+from .tickets import Results, private
+
+Outcome = Results | Exception
+
+
+class Source:
+    """A single job."""
+
+    def outputs(self, model: Model) -> list[str]:
+        """Those that go back to the host."""
+        return model.outputs
+
+    def after(self, run: Run, outcome: Outcome) -> list[Run]:
+        """The runs that follow this one. Jobs of its own that they carry are not answered yet."""
+        return []
+
+
+class Batch(Source):
+    """Jobs of like shapes, which share a run if they come before it starts."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self._rows = run, rows_of(run.jobs[0])
+
+    @staticmethod
+    def key(model: Model, job: Submit) -> Any:
+        """What jobs must agree on to share a run; None if this one cannot."""
+        if not model.load.max_batch or job.deadline_ms is not None or not rows_of(job):
+            return None
+        return job.model, job.priority, *[(n, p[0], p[1][1:]) for n, p in job.feeds.items()]
+
+    def join(self, job: Submit) -> bool:
+        run, rows = self.run, self._rows + rows_of(job)
+        if run.has_started or rows > (run.model.load.max_batch or 0):
+            return False
+        run.jobs.append(job)
+        self._rows, run.is_priced = rows, False
+        return True
+
+    def after(self, run: Run, outcome: Outcome) -> list[Run]:
+        """One bad request must not fail its neighbours."""
+        if isinstance(outcome, list | Error) or len(run.jobs) == 1 or run.model.is_unloaded:
+            return []
+        return [Run(run.model, job) for job in run.jobs if job.job not in run.cancelled]
+
+
+class Stream(Source):
+    """One run at a time, with the newest input waiting behind it, and state passed on."""
+
+    def __init__(self) -> None:
+        self.run: Run | None = None
+        self.waiting: Submit | None = None
+        self.waited_from_ms = 0.0
+        self.routes: dict[str, str] = {}
+        self.state: dict[str, Any] = {}
+
+    def outputs(self, model: Model) -> list[str]:
+        if not self.routes or model.load.outputs:
+            return model.outputs
+        return [name for name in model.outputs if name not in self.routes] or model.outputs
+
+    def after(self, run: Run, outcome: Outcome) -> list[Run]:
+        # A stream that has been reset meanwhile holds another state.
+        if self.state is run.state and isinstance(outcome, list):
+            self.state = {to: private(run.values[name]) for name, to in self.routes.items()}
+        job, self.waiting = self.waiting, None
+        self.run = None
+        return [self.start(run.model, job)] if job else []
+
+    def start(self, model: Model, job: Submit) -> Run:
+        self.run = run = Run(model, job)
+        run.state, run.waited_from_ms = self.state, self.waited_from_ms
+        return run
+
+
+class WarmUp(Source):
+    """A job of the worker's own, so that a GPU compiles its kernels between frames."""
+
+    def __init__(self, then: Callable[[], None]) -> None:
+        self._then = then
+
+    def outputs(self, model: Model) -> list[str]:
+        return []
+
+    def after(self, run: Run, outcome: Outcome) -> list[Run]:
+        self._then()
+        return []
