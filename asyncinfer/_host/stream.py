@@ -86,7 +86,7 @@ class Stream:
         waiting = [*self._sent][1:]
         if len(waiting) == 1 and self._usual_ms and not self._routes:
             # The job ahead has not ended yet, and a newer input is worth its copy.
-            stale_ms = max(0.75 * self._dispatcher.period_ms, 0.1 * self._usual_ms)
+            stale_ms = self._lead_ms + 0.15 * self._usual_ms
             return now_ms() - waiting[0]._began_ms > stale_ms
         return self._wants_input_in(0.0, 0)
 
@@ -267,7 +267,7 @@ class Stream:
             self._took_ms.append(job._ended_ms - job._times[0])
             # An input that comes early waits a little. One that comes late leaves the worker idle.
             self._usual_ms, self._busy_since_ms = min(self._took_ms), job._ended_ms
-            self._lead_ms = 1.5 * self._dispatcher.period_ms + 0.1 * self._usual_ms
+            self._lead_ms = self._dispatcher.period_ms or 0.1 * self._usual_ms
         elif job._state == "failed":
             self._failed = self._failed or job
         if job._state in ("done", "failed"):

@@ -10,6 +10,9 @@ from statistics import median
 
 from .._vocabulary.limits import STOPPED_MS
 
+WAKE_MS = 0.25
+"""How late a sleeping thread may wake."""
+
 _WINDOW = 15
 _QUIET_FRAMES = 3
 _LATE = 1.25
@@ -21,7 +24,7 @@ _LOOKS = 16
 class FrameClock:
     def __init__(self, fps: float | None) -> None:
         self.count = self.late_count = 0
-        self.period_ms = self._shortest_ms = 1000 / fps if fps else 0.0
+        self.period_ms = self._given_ms = 1000 / fps if fps else 0.0
         self.begin_ms = self.end_ms = self.marked_ms = -math.inf
         self.is_open = False
         self.wants_quiet = not fps
@@ -31,7 +34,7 @@ class FrameClock:
         self.tail_ms = 0.0
         """How much of that comes after the end mark, going by the processor time that it uses."""
         self._intervals: deque[float] = deque(maxlen=_WINDOW)
-        self._marked = deque([0.0], maxlen=_WINDOW)
+        self._marked: deque[float] = deque(maxlen=_WINDOW)
         self._used: deque[float] = deque(maxlen=_WINDOW)
         self._quiet: list[float] = []
         self._jitter_ms = self._cpu_ms = self._interval_ms = 0.0
@@ -43,15 +46,24 @@ class FrameClock:
         return now_ms - self.marked_ms < STOPPED_MS and self._stops < 3
 
     @property
-    def next_begin_ms(self) -> float:
-        """The earliest that the next frame is likely to begin."""
-        return self.begin_ms + self.period_ms - self._jitter_ms
+    def shortest_period_ms(self) -> float:
+        """How soon after one frame the next may begin."""
+        return self.period_ms - self._jitter_ms
+
+    @property
+    def shortest_frame_ms(self) -> float:
+        return min(self._marked, default=0.0)
+
+    @property
+    def has_gaps(self) -> bool:
+        """The host rests between frames: it neither runs uncapped nor waits by spinning."""
+        return self.busy_ms < self.shortest_period_ms - 2 * WAKE_MS
 
     def next_look_ms(self, now_ms: float) -> float:
         """When the next end mark may be there. The host does not call, as that costs it time."""
         # Frames may come faster than the rate that is protected.
         begin_ms = self.begin_ms + (not self.is_open) * min(self.period_ms, self._interval_ms)
-        expected_ms = begin_ms + min(self._marked)
+        expected_ms = begin_ms + self.shortest_frame_ms
         patience_ms = max((self.period_ms or _LOOKS) / _LOOKS, (now_ms - expected_ms) / 4)
         return max(expected_ms, now_ms + patience_ms)
 
@@ -72,7 +84,7 @@ class FrameClock:
             return None
         self._interval_ms = interval_ms
         self._used.append(used_ms)
-        marked_ms = median(self._marked)
+        marked_ms = median(self._marked or [0.0])
         self.busy_ms = max(marked_ms, median(self._used))
         self.tail_ms = self.busy_ms - marked_ms
         if self.wants_quiet and not disturbed:
@@ -112,7 +124,7 @@ class FrameClock:
             self._intervals.clear()
 
     def _adopt(self, period_ms: float) -> None:
-        period_ms = max(self._shortest_ms, period_ms)
+        period_ms = max(self._given_ms, period_ms)
         if period_ms > self.period_ms * _LATE > 0:
             self._slowed_at, self._doubt_at = self.count, self.count + _WINDOW
         elif period_ms * _LATE < self.period_ms:

@@ -14,12 +14,11 @@ from typing import NamedTuple
 from .._vocabulary.limits import FLOOR, QUICK_MS, STOPPED_MS
 from .._vocabulary.records import Mode
 from .backoff import Backoff
-from .frames import FrameClock
+from .frames import WAKE_MS, FrameClock
 from .queue import Queue, Task
 
 _GRANT_MS = 8.0
 """The most slices granted at once, so that the policy is asked again within a frame."""
-_WAKE_MS = 0.25
 _TINY_SHARE = 0.02  # Of a period, for all tiny jobs together.
 _LEAST_GAP = 0.25
 """Of the time after the end mark. A host with busy threads of its own would seem to leave none."""
@@ -246,24 +245,19 @@ class Scheduler:
         if closes_ms - opens_ms < 2 * FLOOR * frames.period_ms:
             # With the floor alone, a first result could be minutes away.
             return now_ms % _SECOND_MS < _LEAST_GAP * _SECOND_MS
-        return not frames.is_open and opens_ms <= now_ms < closes_ms - _WAKE_MS
+        return not frames.is_open and opens_ms <= now_ms < closes_ms - WAKE_MS
 
-    def host_rests(self, now_ms: float) -> bool:
-        """Whether the render thread's core is free, and will be for long enough to use."""
-        frames = self.frames
-        is_between = not frames.is_open and now_ms < frames.next_begin_ms - _WAKE_MS
-        return self.is_hurried or (is_between and frames.busy_ms < frames.period_ms - _WAKE_MS)
-
-    def next_look_ms(self, now_ms: float) -> float:
-        """When an answer could next change with no event, if there is work to do."""
+    def next_look_ms(self, now_ms: float, *, is_waiting: bool) -> float:
+        """When an answer could next change with no event. `is_waiting` is for leave to run."""
         times_ms = [task.deadline_ms for task in self.queue.timed]
-        frames = self.frames
-        if frames.is_running(now_ms):
-            times_ms.append(frames.next_look_ms(now_ms))
-            if not frames.is_open:
-                times_ms.append(frames.next_begin_ms - _WAKE_MS)
-            if (level := self._level(now_ms)) < Level.OVERLAP:
-                times_ms += self._window(level)[0], self._floor_due_ms + frames.period_ms
+        frames, level = self.frames, self._level(now_ms)
+        is_restricted = level < Level.OVERLAP or frames.wants_quiet or self._allowance_ms <= 0
+        if is_waiting and is_restricted and frames.is_running(now_ms):
+            opens_ms, closes_ms = self._window(level)
+            floor_ms = self._floor_due_ms + frames.is_open * frames.period_ms
+            times_ms += frames.next_look_ms(now_ms), opens_ms, floor_ms
+            if self._is_planning:
+                times_ms.append(closes_ms - WAKE_MS)
         return min((at_ms for at_ms in times_ms if at_ms > now_ms), default=math.inf)
 
     def mode(self, now_ms: float) -> Mode:
@@ -298,7 +292,7 @@ class Scheduler:
 
     def _window(self, level: Level) -> tuple[float, float]:
         frames = self.frames
-        end_ms, closes_ms = frames.end_ms, frames.next_begin_ms
+        end_ms, closes_ms = frames.end_ms, frames.begin_ms + frames.shortest_period_ms
         if frames.is_open:
             return closes_ms, closes_ms
         tail_ms = min(frames.tail_ms, (1 - _LEAST_GAP) * (closes_ms - end_ms))

@@ -33,6 +33,13 @@ class Board:
         cells[HOST_CORE] = current_core()
         cells[MARKS] = self.written = number + 1
 
+    def latest_frame(self) -> tuple[float, bool, int]:
+        """When it began, whether it has yet to end, and the core that draws it."""
+        cells = self.cells
+        written = int(cells[MARKS])
+        began_ms = cells[_RING_START + (written - 1) // 2 * 2 % _RING * 2]
+        return began_ms, written % 2 == 1, int(cells[HOST_CORE])
+
     def has_marks(self) -> bool:
         return self.cells[MARKS] != self._read
 

@@ -156,11 +156,17 @@ else:
         return status.st_uid == os.geteuid() and not status.st_mode & 0o077
 
 
+CAN_PIN = sys.platform == "linux"
+
 if sys.platform == "linux":
     current_core: Callable[[], int] = ctypes.PyDLL(None).sched_getcpu
 
     def usable_cores() -> int:
         return len(os.sched_getaffinity(os.getpid()))
+
+    def pin_thread(core: int) -> None:
+        with suppress(OSError):  # A sandbox may refuse.
+            os.sched_setaffinity(0, {core})
 
     def move_thread(thread: int, core: int, *, onto: bool) -> None:
         """Put a thread on a core, or off it, and leave the system free to move it again."""
@@ -186,6 +192,9 @@ else:
 
     def usable_cores() -> int:
         return os.cpu_count() or 1
+
+    def pin_thread(core: int) -> None:
+        pass
 
     def move_thread(thread: int, core: int, *, onto: bool) -> None:
         pass

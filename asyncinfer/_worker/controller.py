@@ -32,6 +32,7 @@ from .models import Model
 from .planner_process import Child, Planner
 from .runs import Run
 from .sessions import EntryGone, Key, SessionStore
+from .steering import Steering
 from .tickets import Workplace
 from .tracer import Tracer
 
@@ -82,8 +83,8 @@ class Controller:
 
         cores = system.usable_cores()
         self._polls, self._poll_until_ms = cores > 1, 0.0
-        self._needs_every_core = config.threads >= cores
-        self._steered: tuple[int, bool] | None = None
+        needs_every_core = config.threads >= cores > 1 and not device.is_gpu
+        self._steering = Steering(self._board) if needs_every_core and system.CAN_PIN else None
         self._tick_ms = 0.0
         self._cpu_s: deque[float] = deque(maxlen=_STARVED_TICKS + 1)
         self._forgotten: list[messages.Forget] = []
@@ -147,8 +148,8 @@ class Controller:
         if self.planner:
             self.planner.pace(may_plan, has_frames=has_frames)
         scheduler.planning(may_plan, now)
-        if has_frames:
-            self._steer(now)
+        if self._steering:
+            self._steer(self._steering, has_frames)
         if self._forgotten:
             self._forget()
         if now >= self._tick_ms:
@@ -158,9 +159,8 @@ class Controller:
             self._poll_until_ms = now + QUICK_MS * (self._polls and not scheduler.frames.count)
         if has_run_here or now < self._poll_until_ms:
             return now
-        if scheduler.queue or self.planner:
-            return min(self._tick_ms, scheduler.next_look_ms(now))
-        return self._tick_ms
+        is_waiting = launcher.is_holding or bool(self.planner)
+        return min(self._tick_ms, scheduler.next_look_ms(now, is_waiting=is_waiting))
 
     def _wait(self, until_ms: float) -> list[Any]:
         channel, bell = self._channel, self._inbox.bell
@@ -224,20 +224,12 @@ class Controller:
                 case messages.Echo(number, source, target):
                     self._reply(number, functools.partial(self.device.echo, source, target))
 
-    def _steer(self, now: float) -> None:
-        """Lend the render thread's core to the executors between frames, and take it back in time.
-
-        On Linux a thread at idle priority that waits behind the render thread is given a whole
-        scheduler tick now and then. ORT's helpers hand it back after one operator, but an executor
-        keeps it. And left alone, they all stay on the other cores for much of each gap.
-        """
-        state = self._scheduler.frames.count, self._scheduler.host_rests(now)
-        if state != self._steered and (threads := self._computing[True].busy):
-            self._steered, onto = state, state[1]
-            if self._needs_every_core or not onto:
-                core = int(self._board.cells[board.HOST_CORE])
-                for thread in list(threads)[: 1 if onto else None]:
-                    system.move_thread(thread, core, onto=onto)
+    def _steer(self, steering: Steering, has_frames: bool) -> None:
+        frames, executors = self._scheduler.frames, self._computing[True].busy
+        if has_frames and executors and frames.has_gaps:
+            steering.follow(min(executors), frames.shortest_period_ms, frames.shortest_frame_ms)
+        else:
+            steering.rest()
 
     def _tick(self, now: float) -> None:
         self._tick_ms = now + _TICK_MS
