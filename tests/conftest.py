@@ -6,6 +6,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import asyncinfer
 
+from .helpers import SLICING
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
@@ -18,7 +20,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared_runtime():
-    with asyncinfer.Runtime(device="cpu") as runtime:
+    with asyncinfer.Runtime(device="cpu", **SLICING) as runtime:
         yield runtime
 
 

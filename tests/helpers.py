@@ -17,6 +17,8 @@ from onnx import numpy_helper
 
 ROOT = Path(__file__).parent.parent
 FOREVER = 1 << 62
+SLICING = {"budget_ms": 1000, "fps": 10}
+"""Options that hold nothing back, but cut every job beside frames unless it is known to be short."""
 XVFB = "xvfb-run", "--auto-servernum", "--server-args=-screen 0 1280x800x24"
 ZINK = {
     "LIBGL_ALWAYS_SOFTWARE": "1",
@@ -69,9 +71,9 @@ RECURRENT = build(
 )
 
 
-def session(model):
+def session(model, threads=0):
     options = ort.SessionOptions()
-    options.log_severity_level = 4
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
     return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
@@ -99,11 +101,20 @@ def assert_identical(actual, expected):
         assert np.array_equal(actual, expected)
 
 
-def sliced(runtime, model, feeds):
-    """A finished job that was run in slices: the thread that draws is waiting for it."""
+def draw_until(runtime, condition, work=lambda: None):
+    def frame():
+        with runtime.frame():
+            work()
+            return condition()
+
+    return until(frame, 200)
+
+
+def beside_frames(runtime, model, feeds):
+    """A job that has run to its end while frames were marked."""
     with runtime.frame():
         job = model.submit(feeds)
-        job.wait()
+    draw_until(runtime, job.done)
     return job
 
 

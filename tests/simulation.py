@@ -2,51 +2,81 @@
 
 import math
 import random
+from dataclasses import dataclass
 
-from asyncinfer._scheduling import Costs, Form, Scheduler, Task, Wait
-from asyncinfer._transport.board import FRAMES_PER_END_READING
+from asyncinfer._scheduling import Cost, Grant, Scheduler, SliceCosts, Task
 
-STEP_MS = 0.1
+STEP_MS, TICK_MS = 0.1, 50
 
 
 class SimulatedJob(Task):
-    def __init__(self, costs, true_ms, **options):
-        super().__init__(options.pop("flow", 0), costs, **options)
-        self.true_ms = true_ms
+    def __init__(self, true_ms, cost, slices, flow=0, **options):
+        super().__init__(flow, cost, 2.0, **options)
+        self.true_ms, self.slices = list(true_ms), slices
         self.frames_used, self.starts_ms, self.grants = [], [], []
         self.ended_in = self.dropped_in = None
+        self.abandoned, self.spent_ms = 0, 0.0
+
+
+@dataclass
+class Running:
+    grant: Grant
+    costs_ms: list
+    left_ms: float
 
 
 class SimulatedLoop:
     """Each frame works, marks its end, draws on for `tail_ms`, and waits for a refresh.
 
-    While a slice runs, the frame's work and tail take `slowdown[form]` times as long.
+    While inference runs, the frame's work and tail take `slowdown` times as long. The worker sees
+    marks only when it wakes, as the real one does.
     """
 
-    def __init__(self, hz=62.5, work_ms=12.0, *, tail_ms=0.0, tail_is_seen=True, slowdown=(3, 3),
-                 jitter_ms=0.0, vsync="after", hitches=0.0, threads=1, **options):  # fmt: skip
-        self.scheduler = Scheduler(**options)
+    def __init__(self, hz=62.5, work_ms=12.0, *, tail_ms=0.0, tail_is_seen=True, slowdown=3,
+                 jitter_ms=0.0, vsync="after", hitches=0.0, seed=1, **options):  # fmt: skip
+        self.scheduler = Scheduler(slots=1 if options.get("on_gpu") else 8, **options)
         self.period_ms, self.work_ms, self.tail_ms = 1000 / hz, work_ms, tail_ms
-        self.slowdown = dict(zip((Form.NARROW, Form.WIDE), slowdown, strict=True))
-        self.jitter_ms, self.vsync, self.hitches = jitter_ms, vsync, hitches
+        self.slowdown, self.jitter_ms, self.vsync = slowdown, jitter_ms, vsync
+        self.hitches, self.cost_factor = hitches, 1
         self.now_ms, self.frame, self.late, self.computed_ms = 0.0, -8, [], 0.0
-        self.threads = threads
-        self.cost_factor = self.polite_factor = 1
+        self.looks, self.running = 0, {}
         self._tail_is_seen, self._cpu_ms, self._due_ms = tail_is_seen, 0.0, 0.0
-        self._dice, self._running, self._endless = random.Random(1), None, None
-        self._asleep_until_ms, self.looks = 0.0, 0
+        self._dice, self._endless, self._marks = random.Random(seed), None, []
+        self._asleep_until_ms = 0.0
         self.run(8)  # As the model loads, the period is learnt.
         self.late.clear()
 
-    def submit(self, costs_ms, costs=None, **options):
-        costs = costs or Costs(costs_ms, [2 * cost for cost in costs_ms])
-        job = SimulatedJob(costs, list(costs_ms), **options)
-        self.scheduler.queue.add(job)
+    def submit(self, costs_ms, *, like=None, planned=True, known=True, **options):
+        """A job shares what is known of its costs with the one that it is `like`."""
+        cost = like.cost if like else Cost()
+        if known and not like:
+            cost.learn(sum(costs_ms))
+        slices = like.slices if like else SliceCosts(costs_ms) if planned else None
+        job = SimulatedJob(costs_ms, cost, slices, **options)
+        self._take_marks()
+        self.scheduler.add(job, self.now_ms)
         self._asleep_until_ms = 0.0
         return job
 
-    def saturate(self, costs_ms=(1.0,) * 20):
-        self._endless = costs_ms, self.submit(costs_ms).costs
+    def saturate(self, costs_ms=(1.0,) * 20, **options):
+        self._endless = self.submit(costs_ms, **options)
+
+    def keep_to_gaps(self):
+        """Run until overlap has done so much harm that it is not tried again for a while."""
+        slowdown, self.slowdown = self.slowdown, 10
+        self.saturate()
+        while len(self.late) < 12 or self.mode != "gaps only":
+            self.run(1)
+        self._endless = None
+        while self.scheduler.queue:
+            self.run(1)
+        self.slowdown, self.frame, self.late = slowdown, 0, []
+        return self
+
+    @property
+    def mode(self):
+        self._take_marks()
+        return self.scheduler.mode(self.now_ms)
 
     def run(self, frames):
         """Gives the share of the frames that were late, and of the time that went to inference."""
@@ -60,15 +90,14 @@ class SimulatedLoop:
         self._idle_until(self.now_ms + ms)
         self._due_ms = self.now_ms
 
+    # The host.
+
     def _frame(self):
-        self.scheduler.mark(True, self.now_ms, self._cpu_ms)
-        self._work(
-            self.work_ms + self.period_ms * (self._dice.random() < self.hitches), self.threads
-        )
+        self._marks.append((True, self.now_ms, self._cpu_ms))
+        self._work(self.work_ms + self.period_ms * (self._dice.random() < self.hitches), True)
         if self.vsync == "inside":
             self._wait_for_refresh()
-        is_read = (self.frame + 8) % FRAMES_PER_END_READING == 0
-        self.scheduler.mark(False, self.now_ms, self._cpu_ms * is_read)
+        self._marks.append((False, self.now_ms))
         self._work(self.tail_ms, self._tail_is_seen)
         if self.vsync == "after":
             self._wait_for_refresh()
@@ -81,45 +110,81 @@ class SimulatedLoop:
         self._due_ms += refreshes * self.period_ms
         self._idle_until(self._due_ms + self._dice.uniform(0, self.jitter_ms))
 
-    def _work(self, ms, threads_seen):
-        self._cpu_ms += ms * threads_seen
+    def _work(self, ms, is_seen):
+        self._cpu_ms += ms * is_seen
         while ms > 1e-6:
-            grant = self._step()
-            ms -= STEP_MS / (self.slowdown.get(grant.form, 3) if grant else 1)
+            ms -= STEP_MS / (self.slowdown if self._step() else 1)
 
     def _idle_until(self, until_ms):
         while self.now_ms < until_ms - 1e-6:
             self._step()
 
+    # The worker.
+
     def _step(self):
-        scheduler = self.scheduler
-        if self._running is None and self.now_ms >= self._asleep_until_ms - 1e-6:
-            self.looks += 1
-            for job in scheduler.queue.hopeless(self.now_ms):
-                job.dropped_in = self.frame
-                scheduler.remove(job)
-            if isinstance(grant := scheduler.decide(self.now_ms), Wait):
-                self._asleep_until_ms = grant.until_ms
-            else:
-                job = grant.task
-                job.frames_used += [self.frame] * grant.slices
-                job.starts_ms.append(self.now_ms)
-                job.grants.append(grant)
-                cost_ms = sum(job.true_ms[job.next : job.next + grant.slices]) * self.cost_factor
-                factor = (1 + (grant.form is Form.NARROW)) * (
-                    self.polite_factor if grant.polite else 1
-                )
-                self._running = grant, self.now_ms, cost_ms, cost_ms * factor
+        """Says whether anything ran."""
+        if self.now_ms >= self._asleep_until_ms - 1e-6:
+            self._look()
         self.now_ms = round(self.now_ms + STEP_MS, 6)
-        if self._running is None:
-            return None
-        grant, began_ms, cost_ms, took_ms = self._running
-        if self.now_ms >= began_ms + took_ms - 1e-6:
-            self._running, self.computed_ms = None, self.computed_ms + cost_ms
-            scheduler.finished(grant, took_ms)
-            if grant.task.next == len(grant.task.costs):
-                grant.task.ended_in = self.frame
-                scheduler.remove(grant.task)
-                if self._endless and grant.task.costs is self._endless[1]:
-                    self.submit(*self._endless)
-        return grant
+        sharing = list(self.running.values())
+        for running in sharing:
+            running.left_ms -= STEP_MS / len(sharing)
+            if running.left_ms < 1e-6:
+                self._finish(running)
+        return bool(sharing)
+
+    def _take_marks(self):
+        while self._marks:
+            self.scheduler.mark(*self._marks.pop(0))
+
+    def _look(self):
+        scheduler, now_ms = self.scheduler, self.now_ms
+        self.looks += 1
+        self._take_marks()
+        for job in scheduler.hopeless(now_ms):
+            job.dropped_in = self.frame
+            scheduler.queue.discard(job)
+        for job, running in list(self.running.items()):
+            if job.dropped_in is not None or scheduler.should_abandon(running.grant, now_ms):
+                job.abandoned += 1
+                self._release(running)
+        while (job := scheduler.next_task()) and (grant := self._ask(job)):
+            self._start(job, grant)
+        is_waiting = bool(job) and not self.running
+        next_ms = scheduler.next_look_ms(now_ms, is_waiting=is_waiting)
+        self._asleep_until_ms = min(next_ms, now_ms + TICK_MS)
+
+    def _ask(self, job):
+        form = self.scheduler.forms_for(job, self.now_ms)[0]
+        form = form if job.slices else form._replace(sliced=False)
+        return self.scheduler.grant(job, form, self.now_ms)
+
+    def _start(self, job, grant):
+        self.scheduler.started(grant)
+        job.frames_used += [self.frame] * grant.slices
+        job.starts_ms.append(self.now_ms)
+        job.grants.append(grant)
+        true_ms = job.true_ms[job.next : job.next + grant.slices if grant.form.sliced else None]
+        costs_ms = [cost_ms * self.cost_factor for cost_ms in true_ms]
+        self.running[job] = Running(grant, costs_ms, sum(costs_ms))
+
+    def _release(self, running):
+        self._take_marks()
+        grant, self._asleep_until_ms = running.grant, 0.0
+        del self.running[grant.task]
+        self.scheduler.finished(grant, self.now_ms - grant.began_ms, self.now_ms)
+
+    def _finish(self, running):
+        job = running.grant.task
+        self._release(running)
+        for index, cost_ms in enumerate(running.costs_ms * running.grant.form.sliced, job.next):
+            job.slices.learn(index, 1, cost_ms)
+        job.next += len(running.costs_ms)
+        job.spent_ms += sum(running.costs_ms)
+        self.computed_ms += sum(running.costs_ms)
+        if job.next == len(job.true_ms):
+            job.ended_in = self.frame
+            job.cost.learn(job.spent_ms)
+            self.scheduler.queue.discard(job)
+            if job is self._endless:
+                self.saturate(job.true_ms, like=job)

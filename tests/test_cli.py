@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -70,14 +71,27 @@ def test_doctor_reports_and_names_a_clash_of_packages(tmp_path):
 
 def test_bench_runs_every_strategy_and_draws(small, tmp_path):
     files = "--plot", tmp_path / "plot.png", "--trace", tmp_path / "trace.json"
+    scenes = "--scenes", "light,varied,spell"
     report = json.loads(
-        python("-m", "asyncinfer", "bench", small, "--scenes", "light,bursty", *QUICK, *files)
+        python("-m", "asyncinfer", "bench", small, *scenes, "--all", *QUICK, *files)
     )
-    for rows in report["scenes"].values():
-        assert len(rows) == 7 and rows[0]["per_second"] == 0 and "a frame" in rows[5]["strategy"]
-        assert all(row["per_second"] > 0 and row["frame_ms"] for row in rows[1:6])
+    for title, (control, *rivals, ours) in report["scenes"].items():
+        names = [row["strategy"] for row in rivals]
+        assert {"blocking call", "idle process", "idle process, one thread"} < set(names)
+        assert control["per_second"]["value"] == 0 and "a frame" in names[-1]
+        assert all(row["ratio"]["value"] > 0 and row["frame_ms"] for row in rivals)
+        assert ours["per_second"]["value"] > 0 and report["verdicts"][title]["rival"] in names
     assert Image.open(tmp_path / "plot.png").width == 1100
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+
+
+def test_bench_mixes_the_shapes_of_a_model_that_takes_many(small, tmp_path, capsys):
+    (path := tmp_path / "any size.onnx").write_bytes(detector(0, 0))
+    arguments = "--scenes", "shapes", "--seconds", "0.25"
+    table = python("-m", "asyncinfer", "bench", path, "--shape", "1x3x128x128", *arguments)
+    assert re.search(r"(?s)shapes: (ahead|level|behind).*Verdict: .* of 1 scene", table)
+    assert main(["bench", small, *arguments]) == 1
+    assert "takes inputs of one shape" in capsys.readouterr().err
 
 
 def test_bench_runs_the_whole_pipeline_in_a_window(small):
@@ -95,7 +109,7 @@ def test_bench_runs_the_whole_pipeline_in_a_window(small):
         prefix=XVFB,
     )
     assert all(
-        name in table for name in ("[small] $model$", "blocking call", "thread", "asyncinfer")
+        name in table for name in ("[small] $model$", "blocking call", "idle process", "asyncinfer")
     )
 
 

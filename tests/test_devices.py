@@ -8,7 +8,7 @@ import pytest
 import asyncinfer
 from asyncinfer._bench.network import detector
 
-from .helpers import RECURRENT, ROOT, chain, floats, plain, python, sliced
+from .helpers import RECURRENT, ROOT, SLICING, beside_frames, chain, floats, plain, python
 from .test_models import CASES
 from .test_real_models import minilm, tokens
 
@@ -38,7 +38,9 @@ def gpu(request):
     # Without TF32, CUDA can be held to the same rounding as the others.
     options = {"use_tf32": 0} if request.param == "cuda" else {}
     device = request.param.replace("lavapipe", "webgpu")
-    with asyncinfer.Runtime(device=device, provider_options=options, hang_timeout_s=60) as runtime:
+    with asyncinfer.Runtime(
+        device=device, provider_options=options, hang_timeout_s=60, **SLICING
+    ) as runtime:
         yield runtime
 
 
@@ -60,7 +62,7 @@ def test_real_models_match_the_cpu_with_no_host_copies_between_slices(gpu, name)
     assert model.plan.device == gpu.device != "cpu"
     before = gpu.statistics()
     for feeds in inputs:
-        job = sliced(gpu, model, feeds)
+        job = beside_frames(gpu, model, feeds)
         assert_close(job.result(), plain(source, feeds))
         assert job.timing.slices == len(model.plan.slices)
     assert gpu.statistics().host_copies == before.host_copies
@@ -85,7 +87,7 @@ def test_a_tensor_that_crosses_from_host_memory_is_counted(lavapipe):
         values = dict(PROBE_FEEDS)
         stages = [Stage(device, device.session(PROBE, Path(), 1)) for device in (cpu, gpu, gpu)]
         for stage in stages:
-            stage.run(values)
+            stage.run(values, cpu.run_options())
             values["x"] = values["y"]
             print(gpu.host_copies)
     """
@@ -107,7 +109,7 @@ def test_long_nodes_are_split_on_a_gpu_too(gpu):
     model = gpu.load(source, slice_ms=model.plan.whole_ms / 8)
     model.wait_ready()
     assert model.plan.split_nodes >= 2
-    assert_close(sliced(gpu, model, x).result(), plain(source, x))
+    assert_close(beside_frames(gpu, model, x).result(), plain(source, x))
 
 
 def test_auto_never_takes_a_software_adapter(lavapipe, monkeypatch):

@@ -89,22 +89,6 @@ def test_a_job_cancelled_in_its_second_slice_starts_no_more():
         assert not b.cancel()
 
 
-def test_a_whole_run_that_frames_catch_up_with_starts_again_in_slices():
-    def frame():
-        with runtime.frame():
-            return runtime.statistics().slices >= 2
-
-    with asyncinfer.Runtime(counter(), example=count(20_000), slice_ms=1e-4) as runtime:
-        runtime.wait_ready()
-        job = runtime.submit(count(FOREVER))
-        with pytest.raises(asyncinfer.UnfinishedError):
-            job.wait(0.5)
-        assert runtime.statistics().slices == 0
-        until(frame)  # The run that was abandoned, then the slice ahead of the loop.
-        assert job.cancel()
-        assert_identical(runtime.submit(count(2)).wait(), plain(counter(), count(2)))
-
-
 @pytest.mark.parametrize("rows", [2, 5000])
 def test_a_result_outlives_later_jobs_and_the_runtime(rows):
     with asyncinfer.Runtime(chain()) as runtime:

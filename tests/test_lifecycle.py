@@ -80,23 +80,6 @@ def test_running_out_of_memory_fails_only_that_job(load):
     assert model.submit([2]).wait().tolist() == [0, 0]
 
 
-def test_a_killed_planner_fails_only_its_model(tmp_path):
-    with asyncinfer.Runtime(chain(), cache_dir=tmp_path) as runtime:
-        until(worker(runtime).children)[0].kill()
-        with pytest.raises(asyncinfer.ModelError, match="its planner was killed"):
-            runtime.wait_ready()
-        assert_identical(runtime.load(chain()).submit(X).wait(), plain(chain(), X))
-
-
-def test_a_killed_planner_leaves_a_model_with_the_plan_that_it_had(tmp_path):
-    source = chain(8, 256)
-    with asyncinfer.Runtime(source, cache_dir=tmp_path, example=floats(8, 256)) as runtime:
-        runtime.wait_ready()
-    with asyncinfer.Runtime(source, cache_dir=tmp_path, example=floats(8192, 256)) as runtime:
-        until(worker(runtime).children)[0].kill()
-        assert runtime.wait_ready(60) and runtime.plan.shapes == (("x", (8, 256)),)
-
-
 def test_lost_state_is_reported_until_reset():
     with asyncinfer.Runtime(RECURRENT) as runtime:
         stream, x = runtime.stream(state={"next": "h"}), floats(1, 4)

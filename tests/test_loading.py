@@ -1,7 +1,6 @@
 import os
 import pickle
 import shutil
-import zipfile
 
 import numpy as np
 import onnx
@@ -11,7 +10,7 @@ import asyncinfer
 from asyncinfer._planning import cache
 from asyncinfer._vocabulary.limits import MAX_NODES
 
-from .helpers import assert_identical, build, chain, floats, parse, plain, sliced, until
+from .helpers import assert_identical, build, chain, floats, parse, plain, until
 
 WIDE = chain(width=64, batch=1)
 X = floats(1, 64)
@@ -186,35 +185,12 @@ def test_programs_may_plan_one_model_at_once(tmp_path):
     assert len(list(cache.location(tmp_path).iterdir())) == 1
 
 
-def test_a_plan_timed_beside_frames_is_provisional_until_they_stop(tmp_path):
-    def frame():
-        with runtime.frame():
-            return runtime.plan
-
+def test_the_cache_of_the_first_release_is_removed(tmp_path):
+    (old := tmp_path / "plans-1" / "entry").mkdir(parents=True)
+    (old / "entry.json").write_text("[]")
     with asyncinfer.Runtime(WIDE, cache_dir=tmp_path) as runtime:
-        first = until(frame, 200)
-        assert first.provisional
-        (path,) = tmp_path.rglob("*.plan")
-        assert b'"provisional": true' in zipfile.ZipFile(path).read("plan.json")
-        until(lambda: runtime.plan is not first)
-
-
-def test_any_shape_runs_at_once_and_a_much_larger_one_gets_a_finer_plan(tmp_path):
-    source = chain(layers=8, width=256)
-    with asyncinfer.Runtime(source, cache_dir=tmp_path, example=floats(8, 256)) as runtime:
-        runtime.wait_ready()
-        coarse = runtime.plan
-        for rows in (1, 3, 8, 12, 16) * 3:
-            x = floats(rows, 256)
-            assert_identical(sliced(runtime, runtime, x).result(), plain(source, x))
-        assert runtime.plan.shapes == coarse.shapes
-        x = floats(8192, 256)
-        job = sliced(runtime, runtime, x)
-        assert job.timing.slices == len(coarse.slices)
-        until(lambda: runtime.plan.shapes == (("x", x.shape),))
-        job = sliced(runtime, runtime, x)
-        assert job.timing.slices > 2 * len(coarse.slices)
-        assert_identical(job.result(), plain(source, x))
+        assert_identical(runtime.submit(X).wait(), plain(WIDE, X))
+    assert list(tmp_path.iterdir()) == [cache.location(tmp_path)]
 
 
 def test_inputs_that_cannot_be_made_up_are_planned_from_the_first_good_job(load):

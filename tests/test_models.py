@@ -7,7 +7,7 @@ import psutil
 import pytest
 from onnx import TensorProto, helper
 
-from .helpers import assert_identical, build, floats, parse, plain, session, sliced, worker
+from .helpers import assert_identical, beside_frames, build, floats, parse, plain, session, worker
 
 X = floats(2, 4)
 W = floats(4, 4)
@@ -132,7 +132,7 @@ def test_seeded_random_operators_give_orts_own_sequence(shared_runtime, load):
     assert_identical(model.submit(X).wait(), plain(reference, X))
     model.wait_ready()
     for _ in range(2):
-        assert_identical(sliced(shared_runtime, model, X).result(), plain(reference, X))
+        assert_identical(beside_frames(shared_runtime, model, X).result(), plain(reference, X))
 
 
 def test_unseeded_random_operators_are_still_cut(load):
@@ -203,6 +203,6 @@ def test_random_graphs_with_random_cuts(shared_runtime, load, seed):
     loaded = load(source, slice_ms=float(dice.choice([0, 0.005, 0.02, 0.1])))
     for c in (True, False):
         feeds = {"x": floats(96, 96, seed=seed + c) / 9, "c": np.array(c)}
-        loaded.submit(feeds).wait()
-        assert_identical(sliced(shared_runtime, loaded, feeds).result(), plain(source, feeds))
-    assert loaded.plan is None or loaded.plan.reason is None
+        for job in (beside_frames(shared_runtime, loaded, feeds), loaded.submit(feeds)):
+            assert_identical(job.wait(), plain(source, feeds))
+    assert loaded.plan.reason is None

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from huggingface_hub import hf_hub_download
 
-from .helpers import assert_identical, floats, plain, session, sliced
+from .helpers import assert_identical, beside_frames, floats, plain, session
 
 CLASSIC = Path(onnx.__file__).parent / "backend/test/data/light"
 
@@ -26,7 +26,9 @@ def check(runtime, load, path, inputs, slice_ms):
     model.wait_ready()
     assert model.plan.reason is None and len(model.plan.slices) > 3
     for feeds in inputs:
-        assert_identical(sliced(runtime, model, feeds).result(), plain(reference, feeds))
+        job = beside_frames(runtime, model, feeds)
+        assert_identical(job.result(), plain(reference, feeds))
+        assert job.timing.slices > 1
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from asyncinfer._planning.cutting import choose_cuts, cut
 from asyncinfer._planning.graph import Graph
 from asyncinfer._planning.survey import Bench, survey
 
-from .helpers import assert_identical, build, floats, plain, sliced
+from .helpers import assert_identical, beside_frames, build, chain, floats, plain, session
 
 
 def split_and_run(source, x, folder):
@@ -28,9 +28,10 @@ def split_and_run(source, x, folder):
         return None, [node.op_type for node in graph.nodes]
     banded, values = survey(result.graph, {"x": x}, bench, lambda _: None), {"x": x}
     for part, model in zip(
-        *cut(result.graph, banded, 0.05, result.pieces, on_gpu=False), strict=True
+        *cut(result.graph, banded, 0.05, 10_000, result.pieces, on_gpu=False), strict=True
     ):
-        run_slice(bench.stage(model), part, values, lambda _, dtype, shape: np.empty(shape, dtype))
+        stage = bench.stage(model)
+        run_slice(stage, part, values, bench.options, lambda _, kind, shape: np.empty(shape, kind))
     return to_host(values["y"]), [
         n.op_type for n in graph.nodes if any(n is m for m in result.graph.nodes)
     ]
@@ -97,7 +98,9 @@ def test_the_detector_in_bands_from_the_cache(shared_runtime, load):
         loaded.wait_ready()
         assert loaded.plan.split_nodes > 20
         assert any(part.pieces for part in loaded.plan.slices)
-        assert_identical(sliced(shared_runtime, loaded, x).result(), expected)
+        job = beside_frames(shared_runtime, loaded, x)
+        assert_identical(job.result(), expected)
+        assert job.timing.slices == len(loaded.plan.slices)
 
 
 def test_column_blocks_are_saved_once(tmp_path):
@@ -107,14 +110,25 @@ def test_column_blocks_are_saved_once(tmp_path):
     assert len(list(tmp_path.glob("*.weights"))) == 2 + 1  # The model twice, and its blocks.
 
 
-def test_a_black_example_does_not_pass_a_slice_as_safe_on_fewer_threads(load):
-    source = build(
-        "g (float[1, 30, 8, 8] x) => (y) { y = Conv<pads = [1, 1, 1, 1]>(x, k) }",
-        k=floats(30, 30, 3, 3),
-    )
-    verdicts = []
-    for slice_ms, example in ((3, floats(1, 30, 8, 8)), (4, np.zeros((1, 30, 8, 8), np.float32))):
-        loaded = load(source, slice_ms=slice_ms, example=example)
-        loaded.wait_ready()
-        verdicts.append(loaded.plan.slices[0].narrow_cost_ms is None)
-    assert verdicts[0] == verdicts[1]
+@pytest.mark.parametrize("operator", ["Elu", "Selu", "Sin", "Log", "Softplus", "Mish", "Sigmoid"])
+def test_a_node_is_split_only_if_no_input_could_round_otherwise(operator, tmp_path):
+    """Vector kernels round their last few elements differently, which one trial seldom shows."""
+    source, _ = model((1, 3, 75, 75), f"y = {operator}(x)")
+    reference = session(source, threads=2)
+    for seed in range(12):
+        x = floats(1, 3, 75, 75, seed=seed)
+        x = np.abs(x) if operator == "Log" else x
+        actual, left_whole = split_and_run(source, x, tmp_path)
+        if left_whole:
+            assert operator != "Sigmoid"
+        else:
+            assert_identical(actual, plain(reference, x))
+
+
+def test_slices_grow_to_keep_to_the_most_that_there_may_be(tmp_path):
+    bench = Bench(open_device("cpu", {}), tmp_path, 1)
+    graph = Graph(onnx.load_from_string(chain(layers=20)))
+    facts = survey(graph, {"x": floats(1, 8)}, bench, lambda _: None)
+    facts.costs_ms = [1.0] * 42
+    counts = [len(cut(graph, facts, 1, most, [], on_gpu=False)[0]) for most in (100, 6, 1)]
+    assert counts == [42, 6, 1]

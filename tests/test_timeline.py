@@ -8,14 +8,14 @@ import pytest
 import asyncinfer
 from asyncinfer._worker.tracer import Tracer
 
-from .helpers import FOREVER, chain, count, counter, floats, sliced, until
+from .helpers import FOREVER, beside_frames, chain, count, counter, floats, until
 
 
 def test_frames_timing_and_the_timeline(tmp_path):
     with asyncinfer.Runtime(chain(batch=1), slice_ms=0, timeline=True) as runtime:
         runtime.wait_ready()
         assert runtime.submit(floats(1, 8)).frame is None
-        jobs = [sliced(runtime, runtime, floats(1, 8)) for _ in range(3)]
+        jobs = [beside_frames(runtime, runtime, floats(1, 8)) for _ in range(3)]
         assert [job.frame for job in jobs] == [0, 1, 2]
         t = jobs[-1].timing
         parts = t.gpu_wait_ms, t.transfer_ms, t.queue_ms, t.gap_wait_ms, t.compute_ms
@@ -25,7 +25,7 @@ def test_frames_timing_and_the_timeline(tmp_path):
     names = [
         event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     ]
-    assert names.count("slice 0 (wide)") == 4
+    assert names.count("slice 0") == 4
     assert {"frame 2", "copy inputs", "copy results"} <= set(names)
 
 
@@ -37,9 +37,9 @@ def test_a_job_shows_while_it_runs_and_after_it_is_cancelled():
         runtime.wait_ready()
         assert {"starting", "planning"} & set(names("model"))
         job = runtime.submit(count(FOREVER))
-        until(lambda: "slice 0 (wide)" in names("model"))
+        until(lambda: "slice 0" in names("model"))
         job.cancel()
-        until(lambda: "slice 1 (wide), unfinished" in names("model"))
+        until(lambda: "slice 1, unfinished" in names("model"))
         assert (names("jobs"), job.timing) == (["cancelled job"], None)
         assert "copy results" not in names("worker")
 

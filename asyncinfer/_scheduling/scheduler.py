@@ -126,7 +126,9 @@ class Scheduler:
         self.queue.charge(grant.task, took_ms)
         if grant.level is not None or (grant.is_tiny and self.frames.is_running(now_ms)):
             self._allowance_ms -= took_ms
-            earned_ms = max(self._floor_due_ms, grant.began_ms) + took_ms / FLOOR
+            # A turn that is due may wait a period for a gap, and loses nothing by that.
+            since_ms = max(self._floor_due_ms, grant.began_ms - self.frames.period_ms)
+            earned_ms = since_ms + took_ms / FLOOR
             self._floor_due_ms = min(earned_ms, now_ms + max(STOPPED_MS, took_ms / FLOOR))
 
     def planning(self, is_running: bool, now_ms: float) -> None:
@@ -241,11 +243,11 @@ class Scheduler:
         frames, level = self.frames, self._level(now_ms)
         if frames.wants_quiet or level is Level.OVERLAP:
             return not frames.wants_quiet
-        opens_ms, closes_ms = self._window(Level.GAP)
-        if closes_ms - opens_ms < 2 * FLOOR * frames.period_ms:
+        if frames.shortest_period_ms - frames.busy_ms < 2 * FLOOR * frames.period_ms:
             # With the floor alone, a first result could be minutes away.
             return now_ms % _SECOND_MS < _LEAST_GAP * _SECOND_MS
-        return not frames.is_open and opens_ms <= now_ms < closes_ms - WAKE_MS
+        opens_ms, closes_ms = self._window(Level.GAP)
+        return opens_ms <= now_ms < closes_ms - WAKE_MS
 
     def next_look_ms(self, now_ms: float, *, is_waiting: bool) -> float:
         """When an answer could next change with no event. `is_waiting` is for leave to run."""

@@ -1,0 +1,75 @@
+"""The benchmark's arithmetic, on turns that are made up."""
+
+import numpy as np
+import pytest
+
+from asyncinfer._bench.figures import estimate, judge, summarise
+from asyncinfer._bench.harness import Harness, Rounds, Turn
+from asyncinfer._bench.strategies import Strategy
+
+SPEEDS = 1, 0.5, 2, 0.7, 1.4
+"""Of the machine, in each round."""
+
+
+def rounds(**strategies):
+    """Each strategy has a rate and a count of late frames in 100."""
+
+    def turns(rate, late):
+        frames = {"work_ms": [5.0] * 100, "late": [True] * late + [False] * (100 - late)}
+        return [Turn(**frames, host_ms=[0.1], per_second=rate * speed) for speed in SPEEDS]
+
+    return Rounds({name: turns(*given) for name, given in ({"none": (0, 0)} | strategies).items()})
+
+
+@pytest.mark.parametrize("count", [2, 5, 8, 30])
+def test_an_interval_holds_the_truth_95_times_in_100(count):
+    found = map(estimate, np.random.default_rng(count).normal(7, 3, (4000, count)))
+    assert np.mean([abs(value - 7) <= margin for value, margin in found]) == pytest.approx(
+        0.95, abs=0.012
+    )
+
+
+def test_pairing_takes_the_machines_speed_out_of_a_ratio():
+    _, rival, ours = summarise(rounds(rival=(10, 3), ours=(9, 0)))
+    assert rival.ratio == pytest.approx((0.9, 0)) and ours.per_second.margin > 5
+    assert rival.added_late.value == pytest.approx(3) and ours.added_late.margin > 0
+
+
+@pytest.mark.parametrize(
+    ("ours", "outcome", "rival"),
+    [
+        ((10, 0), "level", "steady"),
+        ((11, 0), "ahead", "steady"),
+        ((9, 0), "behind", "steady"),
+        ((15, 9), "behind", "fast"),
+        ((10, 4), "behind", "steady"),
+        ((12, 4), "level", "steady"),
+    ],
+)
+def test_the_verdict_is_against_the_fastest_rival_that_is_as_steady(ours, outcome, rival):
+    verdict = judge(rounds(steady=(10, 0), slow=(2, 0), fast=(20, 8), ours=ours))
+    assert verdict[:2] == (outcome, rival)
+
+
+def test_a_round_in_which_the_machine_changed_speed_is_run_again(monkeypatch):
+    class Scene:
+        speeds = iter([1, 1, 0.8, 1, 1])
+
+        def calibrate(self):
+            calls.append("calibrate")
+
+        def speed(self, *_):
+            return next(self.speeds)
+
+    def take_turn(_, scene, strategy, number):
+        calls.append((strategy.name[0], number))
+        return Turn()
+
+    calls, rivals = [], [Strategy(), Strategy()]
+    rivals[0].name, rivals[1].name = "a", "b"
+    monkeypatch.setattr(Harness, "take_turn", take_turn)
+    found = Harness(16, 0.5).compare(Scene(), rivals, 2, lambda: None)
+    second = [("b", 1), ("a", 1), ("n", 1)]
+    first = ["calibrate", ("n", 0), ("a", 0), ("b", 0), ("n", 0)]
+    assert calls == [*first, *second, "calibrate", ("n", 1), *second]
+    assert (found.repeated, len(found.turns["a"])) == (1, 2)

@@ -1,0 +1,215 @@
+"""The policy, carried out by a real worker. Tests wait for what must happen, and time nothing."""
+
+import os
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+import asyncinfer
+
+from .helpers import (
+    FOREVER,
+    RECURRENT,
+    SLICING,
+    assert_identical,
+    beside_frames,
+    build,
+    chain,
+    count,
+    counter,
+    draw_until,
+    floats,
+    plain,
+    python,
+    session,
+    until,
+    worker,
+)
+
+SOURCE, X = chain(layers=8, width=256, batch=2048), floats(2048, 256)
+
+
+def running(process, *, idle):
+    """The process's threads of one priority that are computing, or would if they could."""
+    found = []
+    for thread in process.threads():
+        with suppress(psutil.Error, OSError):
+            is_idle = os.sched_getscheduler(thread.id) == os.SCHED_IDLE
+            if is_idle == idle and psutil.Process(thread.id).status() == psutil.STATUS_RUNNING:
+                found.append(thread.id)
+    return found
+
+
+def whole_runs_abandoned(runtime):
+    return [span.name for span in runtime.timeline().spans].count("whole model, unfinished")
+
+
+def test_the_mode_follows_the_frames():
+    """Here a frame is late whenever inference ran during the one before."""
+
+    def suffer():
+        nonlocal slices
+        before, slices = slices, runtime.statistics().slices
+        if runtime.statistics().mode == "overlap" and slices > before:
+            time.sleep(0.15)
+
+    def keep_busy():
+        stream.push(X)
+        if is_harmed:
+            suffer()
+
+    with asyncinfer.Runtime(SOURCE, fps=10) as runtime:
+        runtime.wait_ready()
+        stream, slices, is_harmed = runtime.stream(), 0, False
+        assert runtime.statistics().mode == "no frames"
+        job = draw_until(runtime, stream.poll, keep_busy)
+        draw_until(runtime, lambda: runtime.statistics().mode == "overlap", keep_busy)
+        assert runtime.statistics().period_ms == 100
+        is_harmed = True
+        draw_until(runtime, lambda: runtime.statistics().mode == "gaps only", keep_busy)
+        job = draw_until(
+            runtime, lambda: (j := stream.poll()) and j.timing.slices > 1 and j, keep_busy
+        )
+        assert_identical(job.result(), plain(SOURCE, X))
+        assert runtime.statistics().late_frames >= 2
+        is_harmed = False
+        draw_until(runtime, lambda: runtime.statistics().mode == "overlap", keep_busy)
+        until(lambda: runtime.statistics().mode == "no frames")
+
+
+def test_one_model_beside_frames_runs_uncut():
+    with asyncinfer.Runtime(SOURCE, fps=5) as runtime:
+        runtime.wait_ready()
+        assert len(runtime.plan.slices) > 1
+        until(lambda: (job := beside_frames(runtime, runtime, X)).timing.slices == 1 and job)
+
+
+def test_a_budget_is_spent_by_the_frame():
+    with asyncinfer.Runtime(SOURCE, budget_ms=0.5, fps=5, timeline=True) as runtime:
+        runtime.wait_ready()
+        job = beside_frames(runtime, runtime, X)
+        assert_identical(job.result(), plain(SOURCE, X))
+        frames, timing = runtime.statistics().frames, job.timing
+        spans = [span for span in runtime.timeline().spans if span.name.startswith("slice")]
+    longest_ms = max(span.end_ms - span.start_ms for span in spans)
+    assert timing.slices > 1 and timing.gap_wait_ms > 0
+    assert timing.compute_ms <= 0.5 * frames + 2 * longest_ms
+
+
+def test_a_run_at_full_speed_that_frames_catch_up_with_starts_again_at_idle_priority():
+    with asyncinfer.Runtime(counter(), example=count(1), timeline=True, fps=5) as runtime:
+        runtime.wait_ready()
+        process, job = worker(runtime), runtime.submit(count(FOREVER))
+        with pytest.raises(asyncinfer.UnfinishedError):
+            job.wait(0.3)
+        draw_until(runtime, lambda: whole_runs_abandoned(runtime) and running(process, idle=True))
+        assert job.cancel()
+
+
+def test_a_wait_that_timed_out_leaves_its_job_to_the_frames():
+    with asyncinfer.Runtime(SOURCE, slice_ms=0, budget_ms=1e-3, fps=5) as runtime:
+        runtime.submit(X).wait()
+        with runtime.frame():
+            jobs = [runtime.submit(X) for _ in range(200)]
+            with pytest.raises(asyncinfer.UnfinishedError):
+                jobs[-1].wait(0.02)
+        # Each frame pays off a microsecond, so that at most the slices in hand may follow.
+        frames = runtime.statistics().frames
+        draw_until(runtime, lambda: runtime.statistics().frames > frames + 100)
+        slices = runtime.statistics().slices
+        draw_until(runtime, lambda: runtime.statistics().frames > frames + 200)
+        assert runtime.statistics().slices <= slices + 1 and not jobs[-1].done()
+
+
+def test_an_urgent_job_does_not_wait_for_an_uncut_run(load):
+    endless, small = load(counter(), example=count(1)), load(chain(batch=1))
+    endless.wait_ready()
+    job = endless.submit(count(FOREVER))
+    for model, feeds, source in ((small, floats(1, 8), chain()), (endless, count(2), counter())):
+        assert_identical(model.submit(feeds, priority=1).wait(), plain(source, feeds))
+    assert job.cancel()
+
+
+def test_cancelling_a_long_node_harms_nothing_else():
+    slow = build("""g (int64[1] x, int64[2] s) => (y) {
+        e = Expand(x, s) p = MatMul(e, e) y = ReduceMax(p) }""")
+    with asyncinfer.Runtime(device="cpu", hang_timeout_s=1.5, threads=1) as runtime:
+        model, stream = runtime.load(slow), runtime.load(RECURRENT).stream(state={"next": "h"})
+        model.wait_ready(), stream.push(floats(1, 4)).wait()
+        job = model.submit({"x": [1], "s": [6000, 6000]})  # Minutes in one node.
+        until(lambda: worker(runtime).memory_info().rss > 8 * 6000**2)
+        assert job.cancel()
+        for _ in range(2):
+            stream.push(floats(1, 4)).wait()
+            assert model.submit({"x": [1], "s": [2, 2]}).wait() == 2
+            time.sleep(2)
+        assert runtime.statistics().restarts == 0
+
+
+def many_nodes(operator):
+    nodes = " ".join(f"t{i + 1} = {(operator, 'Erf')[i % 2]}(t{i})" for i in range(150))
+    return build(
+        f"""g (float[N, 20, 16] x) => (y) {{
+            t0 = Neg(x) {nodes} s = Add(t150, x) y = ReduceMean<axes = [1]>(s) }}""",
+        opset=17,
+    )
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16, 32])
+def test_every_form_has_the_same_threads_and_the_worker_at_most_1024(threads):
+    sources, most = [many_nodes(operator) for operator in ("Tanh", "Sin", "Cos")], 0
+    with asyncinfer.Runtime(device="cpu", threads=threads, **SLICING) as runtime:
+        for source in sources:
+            model = runtime.load(source, slice_ms=0, example=floats(18, 20, 16))
+            reference = session(source, threads)
+            for rows in (12, 15, 18):
+                x = floats(rows, 20, 16)
+                for job in (beside_frames(runtime, model, x), model.submit(x)):
+                    assert_identical(job.wait(), plain(reference, x))
+                    most = max(most, worker(runtime).num_threads())
+            assert model.plan.threads == threads and job.timing.slices > 4
+    assert (threads - 1) * job.timing.slices < most <= 1024
+
+
+@pytest.mark.parametrize(("room", "outcome"), [(600, "slices"), (100, "ulimit -u")])
+def test_a_low_limit_on_threads_gives_longer_slices_or_an_error(tmp_path, room, outcome):
+    (tmp_path / "m.onnx").write_bytes(many_nodes("Tanh"))
+    script = """
+        import os, resource, sys, threading, numpy as np, psutil, asyncinfer
+        own = [p for p in psutil.process_iter(["uids", "num_threads"]) if p.info["uids"].real == os.getuid()]
+        limit = sum(p.info["num_threads"] for p in own) + int(sys.argv[2])
+        resource.setrlimit(resource.RLIMIT_NPROC, (limit, limit))
+        with asyncinfer.Runtime(sys.argv[1], threads=int(sys.argv[3]), slice_ms=0) as runtime:
+            try:
+                (job := runtime.submit(np.ones((2, 20, 16), "f"))).wait()
+                print(job.timing.slices, "slices")
+            except asyncinfer.Error as error:
+                print(error)
+            print(psutil.Process(runtime.statistics().worker_pid or 1).num_threads())
+    """
+    *lines, threads = python(
+        script, tmp_path / "m.onnx", room, 8 if room > 100 else 200
+    ).splitlines()
+    assert outcome in lines[0] and int(threads) <= room / 2
+
+
+def test_the_steering_thread_follows_the_render_thread_from_core_to_core():
+    def has_followed():
+        masks = [os.sched_getaffinity(thread.id) for thread in process.threads()]
+        return {core} in masks
+
+    cores = os.sched_getaffinity(0)
+    with asyncinfer.Runtime(counter(), example=count(1), threads=len(cores), fps=10) as runtime:
+        runtime.wait_ready()
+        process = worker(runtime)
+        with runtime.frame():
+            runtime.submit(count(FOREVER))
+        try:
+            for core in sorted(cores)[:2]:
+                os.sched_setaffinity(0, {core})
+                draw_until(runtime, has_followed)
+        finally:
+            os.sched_setaffinity(0, cores)
+        assert os.sched_getaffinity(process.pid) == cores
