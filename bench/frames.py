@@ -1,49 +1,61 @@
-"""The frame-budget benchmark, as tables: python bench/frames.py MODEL [options of asyncinfer bench]"""
+"""The frame-budget benchmark, a row to a scene: python bench/frames.py MODEL [options of the command]
+
+MiniLM gets texts of 32 to 128 tokens in every scene.
+"""
 
 import json
 import subprocess
 import sys
+import tempfile
 
-import psutil
-from common import heading, model, row
+import numpy as np
+from common import heading, inputs, model, row
 
-from asyncinfer._bench.harness import HOLDS_WITHIN
-
-
-def against_best_steady(rows):
-    limit = rows[0]["late_percent"] + HOLDS_WITHIN
-    best = max((r["per_second"] for r in rows[1:-1] if r["late_percent"] <= limit), default=0)
-    return f"{rows[-1]['per_second'] / best:.2f}x" if best else "none holds"
+RIVALS = "idle process", "idle process, one thread"
 
 
-def against_fixed(rows):
-    return f"{rows[-1]['per_second'] / rows[-2]['per_second']:.1f}x"
+def cell(figure, spec):
+    return f"{figure['value']:{spec}} ±{figure['margin']:{spec.lstrip('+')}}"
 
 
-def spare_used(rows):
-    idle, ours = rows[0]["cpu_percent"], rows[-1]["cpu_percent"]
-    return f"{(ours - idle) / (100 - idle):.0%}"
+name, *options = sys.argv[1:]
+with tempfile.TemporaryDirectory() as folder:
+    # With no model, the command has the detector at any size too, for the shapes scene.
+    given = [] if name == "detector" else [model(name)]
+    if name.startswith("minilm"):
+        np.savez(f"{folder}/inputs.npz", **inputs(name))
+        given += "--mixed", "--example", f"{folder}/inputs.npz"
+    command = [sys.executable, "-m", "asyncinfer", "bench", *given, "--json", *options]
+    report = json.loads(subprocess.check_output(command))
 
-
-def spare_made_useful(rows):
-    """One ORT thread has a core to itself and no overhead, so it shows what a core is worth."""
-    per_core = next(r["per_second"] for r in rows if r["strategy"] == "thread, one ORT thread")
-    spare_cores = psutil.cpu_count() * (1 - rows[0]["cpu_percent"] / 100)
-    return f"{rows[-1]['per_second'] / per_core / spare_cores:.0%}"
-
-
-command = [sys.executable, "-m", "asyncinfer", "bench", model(sys.argv[1]), "--json", *sys.argv[2:]]
-report = json.loads(subprocess.check_output(command))
-scenes = report.pop("scenes")
-print(report, "\ncells are late frames in % / inferences per second")
-heading("strategy", *scenes)
-for rows in zip(*scenes.values(), strict=True):
-    name = "best fixed layer count" if "a frame" in rows[0]["strategy"] else rows[0]["strategy"]
-    row(name, *(f"{r['late_percent']:.1f} / {r['per_second']:.1f}" for r in rows))
-summaries = {"*rate against the best that holds frames*": against_best_steady}
-if "--pipeline" not in sys.argv:
-    summaries["*rate against the fixed count*"] = against_fixed
-    summaries["*spare CPU time used*"] = spare_used
-    summaries["*the same, net of all overhead*"] = spare_made_useful
-for name, summarise in summaries.items():
-    row(name, *map(summarise, scenes.values()))
+scenes, verdicts = report.pop("scenes"), report.pop("verdicts")
+print(report)
+heading(
+    "scene",
+    "late with no inference, %",
+    "asyncinfer adds",
+    "per second",
+    "idle process adds",
+    "rate over it",
+    "one thread adds",
+    "rate over it",
+    "age over the verdict's rival, ms",
+    "verdict",
+)
+for title, (control, *others, ours) in scenes.items():
+    rivals = {figures["strategy"]: figures for figures in others}
+    cells = [
+        (rivals[r][key], spec)
+        for r in RIVALS
+        for key, spec in (("added_late", "+.1f"), ("ratio", ".2f"))
+    ]
+    older_ms = ours["age_ms"]["value"] - rivals[verdicts[title]["rival"]]["age_ms"]["value"]
+    row(
+        f"{name}, {title}",
+        f"{control['late_percent']['value']:.1f}",
+        cell(ours["added_late"], "+.1f"),
+        ours["per_second"]["value"],
+        *(cell(*pair) for pair in cells),
+        f"{older_ms:+.0f}",
+        verdicts[title]["outcome"],
+    )

@@ -34,7 +34,7 @@ def without_frames():
     feeds, busy, cores = inputs(NAME), [], []
     with asyncinfer.Runtime(model(NAME), device=DEVICE, example=feeds) as runtime:
         runtime.wait_ready()
-        session = Subject(model(NAME), feeds, runtime.device, 0).plain_session()
+        session = Subject(model(NAME), [feeds], runtime.device, 0).plain_session()
         worker, meter = psutil.Process(runtime.statistics().worker_pid), gpu_meter(runtime.device)
         _, ratios = take_turns(
             5,

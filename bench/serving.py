@@ -1,52 +1,55 @@
-"""Urgent jobs, and 200 concurrent clients against to_thread."""
+"""200 concurrent clients, against a server that batches too."""
 
-import random
+import functools
 import time
-from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import trio
-from common import heading, inputs, model, plain, row, take_turns
+from common import heading, inputs, model, plain, row
 
 import asyncinfer
 
 CLIENTS, TURN_S = 200, 1.0
 
 
-def urgent():
-    def behind_a_whole_run():
-        pool.submit(session.run, None, image)
-        time.sleep(dice.uniform(0, whole_s))
-        asked = time.perf_counter()
-        return (pool.submit(time.perf_counter).result() - asked) * 1000
+class Batcher:
+    """What a careful server does: whatever waits runs together, by shape, on a thread."""
 
-    def behind_slices():
-        running = heavy.submit(image)
-        time.sleep(dice.uniform(0, whole_s))
-        job = policy.submit(inputs_of_policy, priority=1)
-        job.wait(), running.wait()
-        return job.timing.start_ms
+    def __init__(self, session, max_batch):
+        self._session, self._max_batch, self._waiting = session, max_batch, {}
 
-    session, image, inputs_of_policy, dice = (
-        plain("resnet50"),
-        inputs("resnet50"),
-        inputs("policy"),
-        random.Random(0),
-    )
-    with asyncinfer.Runtime() as runtime, ThreadPoolExecutor(1) as pool:
-        heavy, policy = (
-            runtime.load(model("resnet50")),
-            runtime.load(model("policy"), example=inputs_of_policy),
-        )
-        heavy.wait_ready(), policy.wait_ready(), heavy.submit(image).wait()
-        whole_s = heavy.plan.whole_ms / 1000 * 0.95
-        time.sleep(1.5)
-        ms, _ = take_turns(60, whole=behind_a_whole_run, sliced=behind_slices)
-    heading("an urgent job starts after", "behind a whole ResNet-50", "asyncinfer", "sooner")
-    row("median, ms", ms["whole"], ms["sliced"], f"{ms['whole'] / ms['sliced']:.0f}x")
+    async def infer(self, feeds):
+        request = SimpleNamespace(feeds=feeds, done=trio.Event())
+        self._waiting.setdefault(next(iter(feeds.values())).shape, []).append(request)
+        self._arrived.set()
+        await request.done.wait()
+        return request.result
+
+    async def serve(self, threads):
+        self._waiting.clear()
+        self._arrived = trio.Event()
+        async with trio.open_nursery() as nursery:
+            for _ in range(threads):
+                nursery.start_soon(self._work)
+
+    async def _work(self):
+        while True:
+            while not self._waiting:
+                if self._arrived.is_set():
+                    self._arrived = trio.Event()
+                await self._arrived.wait()
+            batch = self._waiting.pop(shape := next(iter(self._waiting)))
+            if batch[self._max_batch :]:
+                batch, self._waiting[shape] = batch[: self._max_batch], batch[self._max_batch :]
+            feeds = {n: np.concatenate([r.feeds[n] for r in batch]) for n in batch[0].feeds}
+            rows = (await trio.to_thread.run_sync(self._session.run, None, feeds))[0]
+            for index, request in enumerate(batch):
+                request.result = rows[index : index + 1]
+                request.done.set()
 
 
-async def crowd(ask, requests):
+async def crowd(requests, ask, server=trio.sleep_forever):
     """Gives requests per second, and the p99 lateness of a task that sleeps 1 ms at a time."""
     answered, lags_ms = 0, []
 
@@ -57,6 +60,8 @@ async def crowd(ask, requests):
             answered += 1
 
     async with trio.open_nursery() as nursery:
+        nursery.start_soon(server)
+        await trio.sleep(0.01)
         for number in range(CLIENTS):
             nursery.start_soon(client, number)
         await trio.sleep(0.3)
@@ -70,32 +75,25 @@ async def crowd(ask, requests):
 
 
 def serve(name, requests, max_batch):
-    def threaded(session, threads):
-        limiter = trio.CapacityLimiter(threads)
-        return lambda feeds: trio.to_thread.run_sync(session.run, None, feeds, limiter=limiter)
-
-    sessions = {"default": plain(name), "one ORT thread": plain(name, 1)}
-    ways = {
-        f"to_thread x{threads}, {kind}": threaded(session, threads)
-        for kind, session in sessions.items()
-        for threads in (1, 2, 4, 16)
-    }
+    ways = {}
+    for label, threads, pool in (
+        ("one thread", 1, 0),
+        ("two threads", 2, 0),
+        ("two threads, no pools", 2, 1),
+        ("one thread, no pool", 1, 1),
+    ):
+        batcher = Batcher(plain(name, pool), max_batch)
+        ways[label] = batcher.infer, functools.partial(batcher.serve, threads)
     with asyncinfer.Runtime(model(name), max_batch=max_batch) as runtime:
-        ways["asyncinfer"] = runtime.infer
-        trio.run(crowd, runtime.infer, requests)
-        for _ in range(5):  # Planning for the batch sizes that turn up.
-            trio.run(crowd, runtime.infer, requests)
-        time.sleep(10)
-        turns = [
-            {way: trio.run(crowd, ask, requests) for way, ask in ways.items()} for _ in range(3)
-        ]
+        ways["asyncinfer"] = (runtime.infer,)
+        trio.run(crowd, requests, runtime.infer)
+        turns = [{w: trio.run(crowd, requests, *way) for w, way in ways.items()} for _ in range(5)]
     found = {way: np.median([turn[way] for turn in turns], axis=0) for way in ways}
     ours = found.pop("asyncinfer")
     best = max(found, key=lambda way: found[way][0])
-    row(name, best, *found[best], *ours, f"{ours[0] / found[best][0]:.1f}x")
+    row(name, best, *found[best], *ours, f"{ours[0] / found[best][0]:.2f}x")
 
 
-urgent()
 heading(
     "200 clients",
     "best baseline",

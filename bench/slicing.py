@@ -1,4 +1,4 @@
-"""What slicing costs, and that it changes no bit: python bench/slicing.py [MODEL ...]"""
+"""What slicing costs by the wall clock, and that it changes no bit: python bench/slicing.py [MODEL ...]"""
 
 import sys
 import time
@@ -13,33 +13,41 @@ NAMES = "resnet50 dinov2-small minilm minilm-int8 piper shufflenet detector dete
 
 
 def measure(name):
+    def contend():
+        """For a while after two priorities have met, jobs run in slices."""
+        jobs = [runtime.submit(feeds, priority=priority) for priority in (0, 1)]
+        for job in jobs:
+            assert np.array_equal(job.wait(), expected), "not bit-identical"
+        return jobs[0].timing.slices
+
+    def whole():
+        session.run(None, feeds)  # Both sides are timed with their threads awake and apart.
+        return timed_ms(lambda: session.run(None, feeds))
+
     def sliced():
-        with runtime.frame():  # The thread that draws waits, so slices run back to back.
-            jobs.append(runtime.submit(feeds))
-            assert np.array_equal(jobs[-1].wait(), expected), "not bit-identical"
-        return jobs.pop().timing.compute_ms
+        contend()
+        began = time.perf_counter()
+        (job := runtime.submit(feeds)).wait()
+        took_ms = (time.perf_counter() - began) * 1000
+        assert job.timing.slices == len(runtime.plan.slices)
+        return took_ms
 
-    def warm(call):
-        """Both are timed on their second run in a row, when their threads are awake and apart."""
-        return lambda: (call(), call())[1]
-
-    session, feeds, jobs = plain(name), inputs(name), []
+    session, feeds = plain(name), inputs(name)
     expected = session.run(None, feeds)[0]
     with asyncinfer.Runtime(model(name), device="cpu", example=feeds, timeline=True) as runtime:
         runtime.wait_ready()
-        sliced()
+        while contend() < len(runtime.plan.slices) or runtime.status.is_planning:
+            pass
         while psutil.Process(runtime.statistics().worker_pid).children():
             time.sleep(0.2)  # The planner is still about.
-        skipped = len(runtime.timeline().spans)
-        rounds = int(np.clip(1200 / runtime.plan.whole_ms, 5, 30))
-        ms, ratios = take_turns(
-            rounds,
-            whole=warm(lambda: timed_ms(lambda: session.run(None, feeds))),
-            sliced=warm(sliced),
-        )
-        spans = [s for s in runtime.timeline().spans[skipped:] if s.name.startswith("slice")]
-        plan = runtime.plan
-    each = np.median(np.reshape([s.end_ms - s.start_ms for s in spans], (2 * rounds, -1)), axis=0)
+        skipped, plan = len(runtime.timeline().spans), runtime.plan
+        rounds = int(np.clip(1200 / plan.whole_ms, 5, 30))
+        ms, ratios = take_turns(rounds, whole=whole, sliced=sliced)
+        spans = runtime.timeline().spans[skipped:]
+    each = [
+        np.median([span.end_ms - span.start_ms for span in spans if span.name == f"slice {index}"])
+        for index in range(len(plan.slices))
+    ]
     row(
         name,
         ms["whole"],
@@ -47,7 +55,7 @@ def measure(name):
         plan.split_nodes,
         ratios["sliced"],
         np.percentile(each, 95),
-        each.max(),
+        max(each),
     )
 
 

@@ -1,4 +1,4 @@
-"""Start-up time, memory, idle load, and how planning grows with the graph."""
+"""Start-up time, memory, idle load, threads, and how planning grows with the graph."""
 
 import subprocess
 import sys
@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import psutil
-from common import heading, layers, model, row, take_turns
+from common import heading, inputs, layers, model, row, take_turns
 
 import asyncinfer
 
@@ -77,7 +77,7 @@ with tempfile.TemporaryDirectory() as warm:
         stream.close()
         heading("", "measured", "plain ORT")
         row(
-            "worker memory after whole, wide and narrow runs (PSS, MB)",
+            "worker memory after runs with frames and without (PSS, MB)",
             worker.memory_full_info().pss / 1e6,
             megabytes[PLAIN],
         )
@@ -98,6 +98,24 @@ row(
     ),
     "",
 )
+
+heading("threads=", "slices of four models", "the worker's most threads")
+for threads in (16, 32):
+    with asyncinfer.Runtime(threads=threads, budget_ms=1000, fps=60) as runtime:
+        counts, most = [], 0
+        for name in ("resnet50", "dinov2-small", "minilm", "detector-1080p"):
+            loaded = runtime.load(model(name), example=(feeds := inputs(name)))
+            loaded.wait_ready()
+            loaded.submit(feeds).wait()
+            with runtime.frame():  # With a budget, this one runs in slices.
+                job = loaded.submit(feeds)
+            while not job.done():
+                with runtime.frame():
+                    worker = psutil.Process(runtime.statistics().worker_pid)
+                    most = max(most, worker.num_threads())
+                time.sleep(0.01)
+            counts.append(str(job.timing.slices))
+        row(threads, ", ".join(counts), most)
 
 heading("nodes", "planning, s", "ms per node", "planner's peak memory, MB")
 for count in (2500, 5000, 10_000, 20_000):

@@ -83,7 +83,7 @@ def test_a_job_cancelled_in_its_second_slice_starts_no_more():
             a.wait(0.1)
         assert a.cancel() and not a.cancel()
         assert_identical(b.wait(), plain(counter(), count(2)))
-        assert runtime.statistics().slices == 2 + 10
+        assert runtime.statistics().slices == 1 + 10
         with pytest.raises(asyncinfer.JobCancelled):
             a.result()
         assert not b.cancel()

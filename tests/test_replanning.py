@@ -94,7 +94,8 @@ def test_any_shape_runs_at_once_and_a_much_larger_one_gets_a_finer_plan(tmp_path
         runtime.wait_ready()
         coarse = runtime.plan
         assert_identical(runtime.submit(LARGE).wait(), plain(SOURCE, LARGE))
-        until(lambda: runtime.submit(LARGE).wait().any() and runtime.plan.shapes != coarse.shapes)
+        until(lambda: runtime.submit(LARGE).wait().any() and runtime.status.is_planning)
+        until(lambda: runtime.plan.shapes == (("x", LARGE.shape),))
         job = beside_frames(runtime, runtime, LARGE)
         assert job.timing.slices > 2 * len(coarse.slices)
         assert_identical(job.result(), plain(SOURCE, LARGE))

@@ -36,7 +36,8 @@ def print_json(setting: dict[str, Any], results: dict[str, Rounds]) -> None:
 
 
 def print_table(setting: dict[str, Any], results: dict[str, Rounds]) -> None:
-    table = Table("scene and strategy", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0))
+    table.add_column("scene and strategy", no_wrap=True)
     for heading in _COLUMNS:
         table.add_column(heading, justify="right", no_wrap=True)
     for title, rounds in results.items():
