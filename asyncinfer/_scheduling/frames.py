@@ -7,6 +7,7 @@ may hold a wait for vsync, and rendering goes on after the second.
 import math
 from collections import deque
 from statistics import median
+from typing import NamedTuple
 
 from .._vocabulary.limits import STOPPED_MS
 
@@ -19,6 +20,26 @@ _LATE = 1.25
 _DRIFT = 1.05
 _LOOKS = 16
 """How often in a period to look for a mark that is overdue."""
+
+
+class Rhythm(NamedTuple):
+    """Enough to follow the marks by, on another thread."""
+
+    period_ms: float
+    frame_ms: float
+    """The least time between a frame's marks."""
+    tail_ms: float
+
+    def phase(self, began_ms: float, ended_ms: float | None, now_ms: float) -> tuple[bool, float]:
+        """Whether the host rests now, and when to ask again."""
+        closes_ms = began_ms + self.period_ms - WAKE_MS
+        overdue_ms = now_ms + (now_ms - closes_ms) / 4
+        if ended_ms is None:
+            return False, max(began_ms + self.frame_ms + self.tail_ms, overdue_ms)
+        if now_ms + WAKE_MS >= closes_ms or ended_ms + self.tail_ms + WAKE_MS >= closes_ms:
+            return False, max(closes_ms + WAKE_MS + self.frame_ms + self.tail_ms, overdue_ms)
+        opens_ms = ended_ms + self.tail_ms
+        return (False, opens_ms) if now_ms < opens_ms else (True, closes_ms)
 
 
 class FrameClock:
@@ -51,8 +72,8 @@ class FrameClock:
         return self.period_ms - self._jitter_ms
 
     @property
-    def shortest_frame_ms(self) -> float:
-        return min(self._marked, default=0.0)
+    def rhythm(self) -> Rhythm:
+        return Rhythm(self.shortest_period_ms, min(self._marked, default=0.0), self.tail_ms)
 
     @property
     def has_gaps(self) -> bool:
@@ -63,7 +84,7 @@ class FrameClock:
         """When the next end mark may be there. The host does not call, as that costs it time."""
         # Frames may come faster than the rate that is protected.
         begin_ms = self.begin_ms + (not self.is_open) * min(self.period_ms, self._interval_ms)
-        expected_ms = begin_ms + self.shortest_frame_ms
+        expected_ms = begin_ms + self.rhythm.frame_ms
         patience_ms = max((self.period_ms or _LOOKS) / _LOOKS, (now_ms - expected_ms) / 4)
         return max(expected_ms, now_ms + patience_ms)
 

@@ -33,12 +33,12 @@ class Board:
         cells[HOST_CORE] = current_core()
         cells[MARKS] = self.written = number + 1
 
-    def latest_frame(self) -> tuple[float, bool, int]:
-        """When it began, whether it has yet to end, and the core that draws it."""
+    def latest_frame(self) -> tuple[float, float | None, int]:
+        """When it began, when it ended if it has, and the core that draws it."""
         cells = self.cells
         written = int(cells[MARKS])
-        began_ms = cells[_RING_START + (written - 1) // 2 * 2 % _RING * 2]
-        return began_ms, written % 2 == 1, int(cells[HOST_CORE])
+        begin = _RING_START + (written - 1) // 2 * 2 % _RING * 2
+        return cells[begin], None if written % 2 else cells[begin + 2], int(cells[HOST_CORE])
 
     def has_marks(self) -> bool:
         return self.cells[MARKS] != self._read

@@ -169,11 +169,18 @@ if sys.platform == "linux":
             os.sched_setaffinity(0, {core})
 
     def move_thread(thread: int, core: int, *, onto: bool) -> None:
-        """Put a thread on a core, or off it, and leave the system free to move it again."""
+        """Hold a thread on a core, or off it."""
         cores = os.sched_getaffinity(os.getpid())
         with suppress(OSError):  # There may be no such core to go to, and a sandbox may refuse.
             os.sched_setaffinity(thread, cores & {core} if onto else cores - {core})
-            os.sched_setaffinity(thread, cores)
+
+    def keep_idle_threads_off(core: int | None) -> None:
+        """All of this process's that run at idle priority. With None, they may go anywhere."""
+        cores = os.sched_getaffinity(os.getpid()) - {core}
+        for thread in set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()}:
+            with suppress(OSError):
+                if os.sched_getscheduler(thread) == os.SCHED_IDLE:
+                    os.sched_setaffinity(thread, cores)
 
     def never_preempt() -> None:
         """When this thread wakes, let the running one finish its turn. Children inherit this."""
@@ -197,6 +204,9 @@ else:
         pass
 
     def move_thread(thread: int, core: int, *, onto: bool) -> None:
+        pass
+
+    def keep_idle_threads_off(core: int | None) -> None:
         pass
 
     def never_preempt() -> None:

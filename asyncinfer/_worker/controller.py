@@ -32,7 +32,7 @@ from .models import Model
 from .planner_process import Child, Planner
 from .runs import Run
 from .sessions import EntryGone, Key, SessionStore
-from .steering import Steering
+from .steering import Order, Steering
 from .tickets import Workplace
 from .tracer import Tracer
 
@@ -83,8 +83,9 @@ class Controller:
 
         cores = system.usable_cores()
         self._polls, self._poll_until_ms = cores > 1, 0.0
-        needs_every_core = config.threads >= cores > 1 and not device.is_gpu
-        self._steering = Steering(self._board) if needs_every_core and system.CAN_PIN else None
+        self._needs_every_core = config.threads >= cores
+        can_steer = system.CAN_PIN and cores > 1 and not device.is_gpu
+        self._steering = Steering(self._board) if can_steer else None
         self._tick_ms = 0.0
         self._cpu_s: deque[float] = deque(maxlen=_STARVED_TICKS + 1)
         self._forgotten: list[messages.Forget] = []
@@ -225,11 +226,13 @@ class Controller:
                     self._reply(number, functools.partial(self.device.echo, source, target))
 
     def _steer(self, steering: Steering, has_frames: bool) -> None:
-        frames, executors = self._scheduler.frames, self._computing[True].busy
-        if has_frames and executors and frames.has_gaps:
-            steering.follow(min(executors), frames.shortest_period_ms, frames.shortest_frame_ms)
-        else:
-            steering.rest()
+        scheduler, executors, order = self._scheduler, self._computing[True], None
+        # A loop that waits inside its frames would get no gaps to lend, yet leave its core idle.
+        if has_frames and (scheduler.frames.has_gaps or not self._needs_every_core):
+            borrower = min(executors.busy, default=None) if self._needs_every_core else None
+            threads = len(executors.lowered) + len(self._making[True].lowered)
+            order = Order(threads, borrower, scheduler.is_hurried)
+        steering.follow(order, scheduler.frames.rhythm)
 
     def _tick(self, now: float) -> None:
         self._tick_ms = now + _TICK_MS

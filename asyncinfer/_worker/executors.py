@@ -40,6 +40,8 @@ class Executors:
     def __init__(self, inbox: Inbox, size: int, *, background: bool = False) -> None:
         self.busy: set[int] = set()
         """The system's ids of the threads that are at work."""
+        self.lowered: set[int] = set()
+        """And of those that have reached idle priority."""
         self._inbox, self._size, self._background = inbox, size, background
         self._errands: dict[int, queue.SimpleQueue[_Errand]] = {}
         self._idle: list[int] = []
@@ -66,6 +68,7 @@ class Executors:
     def _serve(self, errands: queue.SimpleQueue[_Errand]) -> None:
         if self._background:
             system.lower_thread(idle=True)
+            self.lowered.add(threading.get_native_id())
         while True:
             self._inbox.post(self._do(*errands.get()))
 

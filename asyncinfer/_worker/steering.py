@@ -1,70 +1,74 @@
-"""Lending the render thread's core to an executor between frames, and taking it back in time.
+"""Keeping inference off the render thread's core, and lending that core between frames.
 
-Idle priority alone falls short on Linux where inference has a thread for every core. A thread that
-waits behind the render thread is given a whole scheduler tick now and then, which makes frames
-late. If it is one of ORT's helpers, all the others wait for it meanwhile. And the system is slow
-to spread threads onto the core again once the frame is over.
+Idle priority alone falls short on Linux. A thread that waits behind the render thread is given a
+whole scheduler tick now and then, which makes frames late. If it is one of ORT's helpers, all the
+others wait for it meanwhile. So no thread at idle priority may use that core.
 
-So one thread, the executor, is moved there for each gap and away before the next frame, which keeps
-the helpers elsewhere. The thread that moves it sleeps on that very core, so it gets to run when the
-render thread rests. It is apart from the controller because a turn of that loop, with the caches
-as inference leaves them, costs several times as much.
+Where inference has a thread for every core, that would waste the gaps. There one thread, the
+executor, is moved onto the core for each gap and away before the next frame.
+
+The thread that moves it sleeps on that very core, so it gets to run when the render thread rests.
+It is apart from the controller because a turn of that loop, with the caches as inference leaves
+them, costs several times as much.
 """
 
+import queue
 import threading
-import time
+from contextlib import suppress
+from typing import NamedTuple
 
-from .._scheduling.frames import WAKE_MS
+from .._scheduling.frames import WAKE_MS, Rhythm
 from .._transport import system
 from .._transport.board import Board
 from .._vocabulary import now_ms
 
 
+_RECHECK_S = 0.05
+"""How often to see whether the render thread has changed core, where nothing is lent."""
+
+
+class Order(NamedTuple):
+    threads: int
+    """How many executors there are. Their pools inherit their cores, but they inherit none."""
+    borrower: int | None
+    """The id of the thread that may have the core in gaps."""
+    is_hurried: bool
+    """The render thread waits for a job, and so has no use for its core."""
+
+
 class Steering:
     def __init__(self, board: Board) -> None:
         self._board = board
-        self._order: tuple[int, float, float] | None = None
-        self._has_order = threading.Event()
+        self._order: Order | None = None
+        self._rhythm = Rhythm(0, 0, 0)
+        self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
         threading.Thread(target=self._steer, daemon=True).start()
 
-    def follow(self, executor: int, period_ms: float, shortest_frame_ms: float) -> None:
-        """`executor` is its thread's id."""
-        self._order = executor, period_ms, shortest_frame_ms
-        if not self._has_order.is_set():
-            self._has_order.set()
-
-    def rest(self) -> None:
-        if self._order:
-            self._has_order.clear()
-            self._order = None
+    def follow(self, order: Order | None, rhythm: Rhythm) -> None:
+        """With no order, every thread may use every core."""
+        self._rhythm = rhythm
+        if order != self._order:
+            self._order = order
+            self._orders.put(order)
 
     def _steer(self) -> None:
-        own_core = -1
+        order = avoided = borrower = timeout_s = None
         while True:
-            if not (order := self._order):
-                self._has_order.wait()
+            with suppress(queue.Empty):
+                order = self._orders.get(timeout=timeout_s)
+            began_ms, ended_ms, core = self._board.latest_frame()
+            if avoided != (avoided := order and (core, order.threads)):
+                system.keep_idle_threads_off(core if order else None)
+                system.pin_thread(core)
+                borrower = None
+            if order is None:
+                timeout_s = None
                 continue
-            _, period_ms, shortest_frame_ms = order
-            began_ms, is_open, core = self._board.latest_frame()
-            if core != own_core:
-                system.pin_thread(own_core := core)
-            back_ms = began_ms + period_ms - WAKE_MS
-            if is_open:
-                _sleep_until(began_ms + shortest_frame_ms, patient_since_ms=back_ms)
-            elif now_ms() + WAKE_MS < back_ms:
-                self._move(core, onto=True)
-                _sleep_until(back_ms, patient_since_ms=back_ms)
-                self._move(core, onto=False)
-                _sleep_until(back_ms + WAKE_MS + shortest_frame_ms, patient_since_ms=back_ms)
-            else:
-                _sleep_until(0, patient_since_ms=back_ms)
-
-    def _move(self, core: int, *, onto: bool) -> None:
-        if order := self._order:
-            system.move_thread(order[0], core, onto=onto)
-
-
-def _sleep_until(at_ms: float, *, patient_since_ms: float) -> None:
-    """At least for a moment, which grows as a frame becomes overdue."""
-    now = now_ms()
-    time.sleep(max(at_ms - now, WAKE_MS, (now - patient_since_ms) / 4) / 1000)
+            now = now_ms()
+            is_gap, until_ms = self._rhythm.phase(began_ms, ended_ms, now)
+            wanted = order.borrower if is_gap or order.is_hurried else None
+            if wanted != borrower:
+                for thread in filter(None, (borrower, wanted)):
+                    system.move_thread(thread, core, onto=thread == wanted)
+                borrower = wanted
+            timeout_s = max(until_ms - now, WAKE_MS) / 1000 if order.borrower else _RECHECK_S
