@@ -52,7 +52,7 @@ def test_it_leaves_overlap_at_the_second_late_frame_and_returns_when_frames_ligh
     loop.saturate()
     loop.run(200)
     loop.work_ms = 12
-    loop.run(6)
+    loop.run(4)
     assert (loop.late, loop.mode) == ([200, 201], "gaps only")
     loop.run(300)
     loop.work_ms = 4
@@ -74,7 +74,7 @@ def test_frames_that_are_late_for_their_own_reasons_cost_little_inference():
     assert loop.run(3000)[1] > 0.8
 
 
-@pytest.mark.parametrize("length", [10, 60, 300])
+@pytest.mark.parametrize("length", [3, 10, 20, 60, 300])
 def test_a_spell_of_the_games_own_late_frames_excuses_no_harm_after_it(length):
     loop = SimulatedLoop(60, work_ms=12, slowdown=2)
     loop.saturate()
@@ -82,7 +82,7 @@ def test_a_spell_of_the_games_own_late_frames_excuses_no_harm_after_it(length):
     loop.work_ms = 20
     loop.run(length)
     loop.work_ms = 12
-    assert loop.run(600)[0] <= 0.02
+    assert loop.run(600)[0] <= 0.01
 
 
 @RATES
@@ -196,7 +196,7 @@ def test_a_vsync_wait_inside_the_frame_is_used():
 def test_an_uncapped_loop_that_inference_slows_keeps_its_pace_and_inference_its_floor(work_ms):
     loop = SimulatedLoop(work_ms=work_ms, vsync=None, slowdown=2)
     loop.saturate()
-    loop.run(100)
+    loop.run(200)
     began_ms = loop.now_ms
     _, share = loop.run(300)
     assert 0.04 < share < 0.15
@@ -278,7 +278,7 @@ def test_unseen_rendering_is_learnt_from_late_frames():
     loop.saturate()
     loop.run(500)
     late, share = loop.run(1500)
-    assert late <= 0.008  # Overlap and whole gaps are both tried again now and then.
+    assert late <= 0.01  # Overlap and whole gaps are both tried again now and then.
     assert share > 0.3
 
 

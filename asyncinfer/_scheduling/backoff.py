@@ -1,7 +1,7 @@
 """Whether a way of running inference makes frames late, and how long to do without it.
 
 It keeps an account of late frames. One that comes while the way is in use is a debt, and from the
-second on each starts a pause, three times as long as the last. Time pays debts off at the
+second on each starts a pause, twice as long as the last. Time pays debts off at the
 tolerated rate, so the pauses grow until the way costs just that much, and no further.
 
 The pauses are also the control group. A frame that is late without the way shows that frames are
@@ -11,14 +11,14 @@ so only frames that lie close together are compared.
 
 import math
 
-_TOLERATED = 0.003
+_TOLERATED = 0.004
 """The share of all frames that may be late because of inference."""
-_GROWTH = 3
+_GROWTH = 2
 _FADE = 1 - 1 / 128
 _BENEFIT_OF_DOUBT = 2
 """Chance alone would otherwise keep a game with hitches of its own in pauses for half the time."""
 _MOST_CREDIT = 6
-_LIGHTER = 0.75
+_LIGHTER = 0.85
 
 
 class Backoff:

@@ -103,7 +103,7 @@ class FrameClock:
         self.count += 1
         if resumed or interval_ms <= 0:
             return None
-        self._interval_ms = interval_ms
+        before_ms, self._interval_ms = self._interval_ms, interval_ms
         self._used.append(used_ms)
         marked_ms = median(self._marked or [0.0])
         self.busy_ms = max(marked_ms, median(self._used))
@@ -117,7 +117,11 @@ class FrameClock:
             return None
         late = interval_ms > self.period_ms * _LATE + 2 * self._jitter_ms
         self.late_count += late
-        if self.count >= self._doubt_at:
+        # A quick frame that is not catching up with a late one shows that a slow spell is over.
+        is_quick = interval_ms * _LATE < self.period_ms and before_ms < self.period_ms * _DRIFT
+        if is_quick and self._doubt_at < math.inf:
+            self._adopt(interval_ms)
+        elif self.count >= self._doubt_at:
             # The host may have recovered, with inference now all that keeps it slow.
             self._doubt_at += self.count - self._slowed_at
             self.wants_quiet = True

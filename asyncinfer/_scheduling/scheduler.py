@@ -25,7 +25,7 @@ _LEAST_GAP = 0.25
 _REMEMBERED_MS = 5000.0
 """How long contention between tasks, and starvation by other programs, are taken to last."""
 _SECOND_MS = 1000.0
-_GPU_DEBT = 5
+_GPU_DEBT = 8
 
 
 class Level(enum.IntEnum):
@@ -124,6 +124,8 @@ class Scheduler:
         del self.running[grant.task]
         grant.task.cost.tried_ms = now_ms
         self.queue.charge(grant.task, took_ms)
+        if grant.form.background and now_ms < self._starved_until_ms:
+            return  # It hardly ran.
         if grant.level is not None or (grant.is_tiny and self.frames.is_running(now_ms)):
             self._allowance_ms -= took_ms
             # A turn that is due may wait a period for a gap, and loses nothing by that.
