@@ -17,15 +17,14 @@ SMALL, ROUNDS = inputs("policy"), 3
 
 
 def beside(churn, ask):
-    """Gives the time from when each request was due until its answer, in ms."""
+    """Gives what each request waited to start, which `ask` says, and until it was answered."""
     thread, dice, took_ms = threading.Thread(target=churn), random.Random(0), []
     thread.start()
     while thread.is_alive():
         pause_s = dice.uniform(0.002, 0.014)
         due = time.perf_counter() + pause_s
         time.sleep(pause_s)
-        ask()
-        took_ms.append((time.perf_counter() - due) * 1000)
+        took_ms.append((ask(), (time.perf_counter() - due) * 1000))
     return took_ms
 
 
@@ -36,9 +35,14 @@ def second_thread():
             for _ in range(10):
                 session.run(None, feeds)
 
+    def run(asked):
+        waited_ms = (time.perf_counter() - asked) * 1000
+        small.run(None, SMALL)
+        return waited_ms
+
     with ThreadPoolExecutor(1) as pool:
         small = plain("policy", 1)
-        return beside(churn, lambda: pool.submit(small.run, None, SMALL).result())
+        return beside(churn, lambda: pool.submit(run, time.perf_counter()).result())
 
 
 def ours():
@@ -49,15 +53,19 @@ def ours():
                 heavy.submit(feeds).wait()
             heavy.unload()
 
+    def ask():
+        (job := small.submit(SMALL, priority=1)).wait()
+        return job.timing.start_ms
+
     with tempfile.TemporaryDirectory() as cache, asyncinfer.Runtime(cache_dir=cache) as runtime:
         small = runtime.load(model("policy"), example=SMALL)
         small.wait_ready()
-        return beside(churn, lambda: small.submit(SMALL, priority=1).wait())
+        return beside(churn, ask)
 
 
 ways = {"a second thread": second_thread, "asyncinfer": ours}
 turns = [[way() for way in ways.values()] for _ in range(ROUNDS)]
-heading("from due to answered, ms", "requests", "median", "p99", "longest")
+heading("ms", "requests", "wait to start, median", "p99", "due to answered, median", "p99")
 for name, own in zip(ways, zip(*turns, strict=True), strict=True):
     took_ms = list(itertools.chain(*own))
-    row(name, len(took_ms), *np.percentile(took_ms, [50, 99, 100]))
+    row(name, len(took_ms), *np.percentile(took_ms, [50, 99], axis=0).T.flat)
