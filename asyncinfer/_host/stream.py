@@ -264,9 +264,10 @@ class Stream:
         if job._state == "done":
             self._newest = job
             assert job._times is not None
-            self._took_ms.append(job._ended_ms - job._times[0])
+            started_ms, finished_ms = job._times[:2]  # The news itself may be most of a frame old.
+            self._took_ms.append(finished_ms - started_ms)
             # An input that comes early waits a little. One that comes late leaves the worker idle.
-            self._usual_ms, self._busy_since_ms = min(self._took_ms), job._ended_ms
+            self._usual_ms, self._busy_since_ms = min(self._took_ms), finished_ms
             self._lead_ms = self._dispatcher.period_ms or 0.1 * self._usual_ms
         elif job._state == "failed":
             self._failed = self._failed or job
