@@ -156,6 +156,27 @@ def test_jobs_are_answered_beside_frames_while_the_planner_stands_still(tmp_path
         assert (runtime.status.phase, runtime.status.is_planning) == ("ready", True)
 
 
+@pytest.mark.parametrize("other_model", [False, True])
+def test_a_job_does_not_wait_for_the_plan_of_a_larger_or_lesser_one(tmp_path, other_model):
+    with asyncinfer.Runtime(cache_dir=tmp_path, hang_timeout_s=600) as runtime:
+        first, second = (runtime.load(source, slice_ms=0) for source in (SOURCE, chain(3, 256)))
+        second.wait_ready()
+        ready_without_a_planner(runtime)
+        large = first.submit(LARGE)
+        until(lambda: planners(runtime))[0].suspend()
+        if not other_model:
+            large.cancel()
+        job = (second if other_model else first).submit(SMALL, priority=int(other_model))
+        assert job.wait(60).shape == SMALL.shape and job.timing.slices > 1
+
+
+def test_an_example_gets_a_plan_of_its_own(tmp_path):
+    for example in (LARGE[:512], SMALL):
+        with asyncinfer.Runtime(SOURCE, cache_dir=tmp_path, example=example) as runtime:
+            runtime.wait_ready()
+            assert runtime.plan.shapes == (("x", example.shape),)
+
+
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_planner_that_is_killed_or_stuck_is_replaced(tmp_path, fault):
     with asyncinfer.Runtime(SOURCE, cache_dir=tmp_path, hang_timeout_s=2, slice_ms=0) as runtime:

@@ -361,6 +361,18 @@ def test_a_higher_priority_starts_at_once_and_for_a_while_the_lower_runs_in_slic
     assert not forms(third)[0].sliced
 
 
+def test_a_loop_that_slows_during_an_uncut_run_does_not_hold_urgent_jobs_until_it_ends():
+    loop = SimulatedLoop(60, work_ms=4, slowdown=1)
+    loop.submit([5000])
+    loop.run(20)
+    loop.period_ms *= 1.12
+    loop.run(30)
+    assert loop.scheduler.frames.wants_quiet
+    urgent = loop.submit([2], flow=1, priority=1)
+    loop.run(1)
+    assert urgent.ended_in == 50
+
+
 def test_on_a_gpu_an_uncut_run_is_abandoned_for_a_higher_priority():
     loop = without_frames(on_gpu=True)
     slow = loop.submit([2] * 50)

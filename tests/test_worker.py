@@ -57,6 +57,7 @@ def test_the_mode_follows_the_frames():
 
     def keep_busy():
         stream.push(X)
+        time.sleep(0.02)
         if is_harmed:
             suffer()
 
@@ -138,12 +139,14 @@ def test_cancelling_a_long_node_harms_nothing_else():
     with asyncinfer.Runtime(device="cpu", hang_timeout_s=1.5, threads=1) as runtime:
         model, stream = runtime.load(slow), runtime.load(RECURRENT).stream(state={"next": "h"})
         model.wait_ready(), stream.push(floats(1, 4)).wait()
-        job = model.submit({"x": [1], "s": [6000, 6000]})  # Minutes in one node.
+        products = model.stream()
+        job = products.push({"x": [1], "s": [6000, 6000]})  # Minutes in one node.
         until(lambda: worker(runtime).memory_info().rss > 8 * 6000**2)
         assert job.cancel()
         for _ in range(2):
             stream.push(floats(1, 4)).wait()
-            assert model.submit({"x": [1], "s": [2, 2]}).wait() == 2
+            for send in (model.submit, products.push):
+                assert send({"x": [1], "s": [2, 2]}).wait() == 2
             time.sleep(2)
         assert runtime.statistics().restarts == 0
 
@@ -195,13 +198,19 @@ def test_a_low_limit_on_threads_gives_longer_slices_or_an_error(tmp_path, room, 
     assert outcome in lines[0] and int(threads) <= room / 2
 
 
-def test_the_steering_thread_follows_the_render_thread_from_core_to_core():
-    def has_followed():
-        masks = [os.sched_getaffinity(thread.id) for thread in process.threads()]
-        return {core} in masks
+@pytest.mark.parametrize("lends", [False, True])
+def test_idle_threads_keep_off_the_render_core_while_there_are_frames(lends):
+    def idle_masks():
+        masks = set()
+        for thread in process.threads():
+            with suppress(OSError):
+                if os.sched_getscheduler(thread.id) == os.SCHED_IDLE:
+                    masks.add(frozenset(os.sched_getaffinity(thread.id)))
+        return masks
 
-    cores = os.sched_getaffinity(0)
-    with asyncinfer.Runtime(counter(), example=count(1), threads=len(cores), fps=10) as runtime:
+    cores = frozenset(os.sched_getaffinity(0))
+    threads = len(cores) if lends else 1
+    with asyncinfer.Runtime(counter(), example=count(1), threads=threads, fps=10) as runtime:
         runtime.wait_ready()
         process = worker(runtime)
         with runtime.frame():
@@ -209,7 +218,42 @@ def test_the_steering_thread_follows_the_render_thread_from_core_to_core():
         try:
             for core in sorted(cores)[:2]:
                 os.sched_setaffinity(0, {core})
-                draw_until(runtime, has_followed)
+                with runtime.frame():
+                    pass
+                if lends:
+                    until(
+                        lambda core=core: (
+                            in_a_gap(runtime, idle_masks) == {cores - {core}, frozenset({core})}
+                        )
+                    )
+                draw_until(
+                    runtime,
+                    lambda core=core: idle_masks() == {cores - {core}},
+                    lambda: time.sleep(0.05),
+                )
         finally:
             os.sched_setaffinity(0, cores)
+        until(lambda: idle_masks() == {cores})
         assert os.sched_getaffinity(process.pid) == cores
+
+
+def in_a_gap(runtime, look):
+    with runtime.frame():
+        pass
+    time.sleep(0.07)
+    return look()
+
+
+def test_models_that_cannot_all_have_their_sessions_take_turns():
+    sources, x = (
+        [many_nodes(name) for name in ("Tanh", "Sin", "Cos", "Atan", "Softsign")],
+        floats(2, 20, 16),
+    )
+    with asyncinfer.Runtime(device="cpu", threads=32, **SLICING) as runtime:
+        models = [runtime.load(source, slice_ms=0, example=x) for source in sources]
+        assert all(model.wait_ready() for model in models)
+        jobs = [model.submit(x) for model in models for _ in range(20)]
+        jobs[0].wait()  # Frames begin, and every model needs other sessions.
+        draw_until(runtime, lambda: all(job.done() for job in jobs))
+        for job, source in zip(jobs[19::20], sources, strict=True):
+            assert_identical(job.result(), plain(session(source, 32), x))

@@ -106,5 +106,5 @@ def _guess(spec: TensorSpec) -> Shape:
     usual = (1, 3, 224, 224) if len(spec.shape) == 4 else (1, *[128] * len(spec.shape))
     shape = tuple(n if isinstance(n, int) else usual[i] for i, n in enumerate(spec.shape))
     if not spec.is_static:
-        console.print(f"Taking {spec} as {shape}; --shape says otherwise.")
+        console.print(f"Taking {spec} as {shape}; --shape changes that.")
     return shape

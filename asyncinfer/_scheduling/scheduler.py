@@ -187,7 +187,7 @@ class Scheduler:
             return granted(None, now_ms + _GRANT_MS, is_tiny=True)
         if is_free:
             return granted(None, now_ms + _GRANT_MS)
-        if frames.wants_quiet:
+        if self._keeps_quiet():
             return None
         level, limit_ms = self._level(now_ms), now_ms + min(_GRANT_MS, self._allowance_ms)
         if level is Level.OVERLAP:
@@ -243,8 +243,8 @@ class Scheduler:
         if self._is_free(now_ms):
             return True
         frames, level = self.frames, self._level(now_ms)
-        if frames.wants_quiet or level is Level.OVERLAP:
-            return not frames.wants_quiet
+        if self._keeps_quiet() or level is Level.OVERLAP:
+            return not self._keeps_quiet()
         if frames.shortest_period_ms - frames.busy_ms < 2 * FLOOR * frames.period_ms:
             # With the floor alone, a first result could be minutes away.
             return now_ms % _SECOND_MS < _LEAST_GAP * _SECOND_MS
@@ -276,6 +276,10 @@ class Scheduler:
 
     def _is_free(self, now_ms: float) -> bool:
         return self.is_hurried or not self.frames.is_running(now_ms)
+
+    def _keeps_quiet(self) -> bool:
+        """While an uncut run lasts there will be no quiet, and holding others back gains none."""
+        return self.frames.wants_quiet and all(g.form.sliced for g in self.running.values())
 
     def _is_tiny(self, task: Task, now_ms: float) -> bool:
         """Too short to matter to a frame, or to be worth making way for."""

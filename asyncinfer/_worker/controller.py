@@ -125,6 +125,7 @@ class Controller:
             return True
         try:
             self._sessions.prepare(keys[self._scheduler.frames.is_running(now_ms())], insist=True)
+            self._sessions.prepare(keys[True], insist=False)  # Frames may follow a loading screen.
         except InferenceError as error:
             self.refuse(model, ModelError(*error.args))
         return False
@@ -217,7 +218,7 @@ class Controller:
                     example = {name: tensors.unpack(value, memory) for name, value in feeds.items()}
                     loaders[number].give_example(example)
                 case messages.Await(number) if number in loaders:
-                    loaders[number].hurry(until_ready=True)
+                    loaders[number].hurry_until_ready()
                 case messages.Unload(number):
                     self._unload(number, ClosedError("the model was unloaded"))
                 case messages.Forget():
@@ -240,7 +241,8 @@ class Controller:
             raise EOFError
         cells, frames, tickets = self._board.cells, self._scheduler.frames, self._launcher.tickets
         # A GPU that ignores the order to stop holds up every job. The host takes that for a hang.
-        cells[board.HEARTBEAT] += not (self.device.is_gpu and any(r.verdict for r in tickets))
+        is_ignored = any(run.verdict and ticket.began_ms for run, ticket in tickets.items())
+        cells[board.HEARTBEAT] += not (self.device.is_gpu and is_ignored)
         cells[board.MODE] = board.MODES.index(self._scheduler.mode(now))
         cells[board.PERIOD_MS], cells[board.LATE_FRAMES] = frames.period_ms, frames.late_count
         for ticket in tickets.values():
@@ -249,6 +251,7 @@ class Controller:
         self._watch_for_starvation(now)
         self.planner.watch(now, 2 * _TICK_MS)
         self._sessions.sweep()
+        self._unblock()  # Sessions may have fallen out of use, or frames have stopped.
         if self._arena.has_excess() and not self.files.busy:
             self.files.launch(self._arena.trim, lambda _: None)
 

@@ -69,7 +69,7 @@ class Jobs:
         if run := self._runs.get(job):
             run.cancelled.add(job)
             if len(run.cancelled) == len(run.jobs):
-                self.withdraw(run, _CANCELLED)
+                self._cancel(run)
             return
         for stream in self._streams.values():
             if stream.waiting and stream.waiting.job == job:
@@ -121,6 +121,14 @@ class Jobs:
         for index, job in enumerate(run.jobs):
             if job.job not in self._runs and type(source) is not WarmUp:
                 self._answer(job, outcome[index] if isinstance(outcome, list) else outcome, timing)
+
+    def _cancel(self, run: Run) -> None:
+        """It may take long to leave its node, and its stream goes on without it."""
+        if type(source := self.sources[run]) is Stream:
+            self.sources[run] = _SINGLE
+            for successor in source.after(run, _CANCELLED):
+                self._admit(successor, source)
+        self.withdraw(run, _CANCELLED)
 
     def _push(self, job: Submit, model: Model) -> None:
         stream = self._stream(job.stream)

@@ -89,7 +89,7 @@ class Launcher:
             run.price()
         forms = scheduler.forms_for(run, now)
         if forms[0].sliced and run.wants_plan:
-            self._loaders[run.flow].hurry()
+            self._loaders[run.flow].hurry(run.priority)
         is_bound = all(form.sliced for form in forms)
         if not run.slices:
             if is_bound and self._awaits_plan(run):
@@ -100,8 +100,9 @@ class Launcher:
         if run.next and not ready and run.program not in model.programs:
             run.rewind(self._place.arena)  # Its plan has been replaced, or its files have gone.
             return self._prepare(run, now)
-        if ready:
-            run.use(ready[1])
+        run.use(
+            ready[1] if ready else None
+        )  # One that waits must not keep others waiting for room.
         if not ready or ready[0] != forms[0]:
             if not forms[0].sliced or run.program in model.programs:
                 store.prepare(keys[forms[0]], insist=is_bound or not forms[0].sliced)
@@ -114,6 +115,7 @@ class Launcher:
         loader = self._loaders[run.flow]
         if run.program or loader.has_failed:
             return False
+        loader.give_way_to(run.shapes)
         if not loader.is_busy and not run.has_asked:
             run.has_asked = True
             loader.plan(run.shapes, lambda: private_feeds(run, self._place.host_memory), None)

@@ -1,6 +1,7 @@
 """Bringing a model from a path to ready, keeping its plans fit, and telling the host how far."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -49,6 +50,7 @@ class Loader:
         self.is_ready = self.is_planning = False
         self._owner = owner
         self._request: Request | None = None
+        self._planning_for: Shapes = ()
         self._example: Feeds | None = None
         self._awaits_example = model.load.awaits_example
         self._is_awaited = self._has_asked = self._is_warming = False
@@ -75,11 +77,20 @@ class Loader:
         self.advance()
         self._owner.changed(self.model)
 
-    def hurry(self, *, until_ready: bool = False) -> None:
-        """Something waits for the plan that is being made."""
-        self._is_awaited |= until_ready
-        if self._request and not (until_ready and self.is_ready):
-            self._request.is_needed = True
+    def hurry(self, priority: int) -> None:
+        """A job waits for the plan that is being made."""
+        if self._request:
+            self._request.claim = max(self._request.claim, priority)
+
+    def hurry_until_ready(self) -> None:
+        self._is_awaited = True
+        if not self.is_ready:
+            self.hurry(0)
+
+    def give_way_to(self, shapes: Shapes) -> None:
+        """Planning takes as long as several runs, so a job does not wait out a far larger one's."""
+        if self.is_ready and self._request and 2 * _size(shapes) < _size(self._planning_for):
+            self.close()
 
     @property
     def has_failed(self) -> bool:
@@ -106,7 +117,7 @@ class Loader:
                 self._ask(cut, _programs, functools.partial(self._on_cut, shapes))
                 self._owner.changed(self.model)
 
-        entry, self.is_planning = self.model.entry, True
+        entry, self.is_planning, self._planning_for = self.model.entry, True, shapes
         self._owner.files.launch(feeds, ask)
 
     def fail(self, shapes: Shapes, error: Exception) -> None:
@@ -137,7 +148,8 @@ class Loader:
             return
         shapes = self._known_shapes(model.entry.signature)
         program, wants_better = (None, False) if shapes is None else model.choose(shapes)
-        if shapes is not None and wants_better and not self._has_asked:
+        is_own = program and shapes is not None and program.is_for(shapes)
+        if shapes is not None and (wants_better or not is_own) and not self._has_asked:
             self._has_asked = True
             self.plan(shapes, lambda: self._example, None)
             return
@@ -233,9 +245,9 @@ class Loader:
         is_cut = type(message) is messages.Cut
         phase: Phase = "planning" if is_cut else "optimising"
         start, stop = (_OPENED, 0.95) if is_cut else (0.1, _OPENED)
-        self._request = Request(
-            message, digest, then, on_step, self._is_awaited and not self.is_ready
-        )
+        self._request = Request(message, digest, then, on_step)
+        if self._is_awaited:
+            self.hurry_until_ready()
         self._owner.planner.ask(self._request)
         self._note("starting the planner", phase, start)
 
@@ -252,6 +264,10 @@ class Loader:
         spent = tuple(self._spent_ms.items())
         number = self.model.load.model
         self._owner.tell(messages.Progress(number, phase, self._progress, spent, self.is_planning))
+
+
+def _size(shapes: Shapes) -> int:
+    return sum(math.prod(shape) for _, shape in shapes)
 
 
 def _programs(plans: list[StoredPlan]) -> list[Program]:

@@ -4,6 +4,7 @@ Conversations with it run on executors, and share nothing with the controller bu
 """
 
 import functools
+import math
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -23,6 +24,8 @@ from .executors import Executors, Inbox
 _LINGER_MS = 1000.0  # Starting takes half a second, and models tend to be loaded together.
 _STARVED_MS = 2000.0
 _LONGEST_STEP_MS = 600_000.0
+_MOST_PLANNERS = 4
+"""All but one are paused, and keep their memory."""
 _STARVED = "was starved"
 
 
@@ -81,8 +84,8 @@ class Request:
     """Turns the answer into what `then` is given, off the controller's thread."""
     then: Callable[[Any], None]
     on_step: Callable[[messages.Step], None]
-    is_needed: bool = False
-    """Something waits for it, so it does not give way to jobs."""
+    claim: float = -math.inf
+    """The highest priority that waits for it. With none, it gives way to jobs."""
     child: Child | None = None
     is_cancelled = has_failed = was_starved = False
     fault = ""
@@ -92,11 +95,11 @@ class Request:
 
 
 class Planner:
-    """Serves one request at a time. A cut is paused while any model waits to be optimised."""
+    """Serves one request at a time: optimising before cutting, and then by claim."""
 
     def __init__(self, config: messages.Configure, inbox: Inbox, spare: Child | None) -> None:
         self._config, self._inbox = config, inbox
-        self._executors = Executors(inbox, 3)
+        self._executors = Executors(inbox, _MOST_PLANNERS + 1)
         self._optimising: deque[Request] = deque()
         self._cutting: deque[Request] = deque()
         self._serving: set[Request] = set()
@@ -108,7 +111,7 @@ class Planner:
 
     @property
     def is_needed(self) -> bool:
-        return bool(self._optimising) or any(request.is_needed for request in self._cutting)
+        return bool(self._optimising) or any(r.claim > -math.inf for r in self._cutting)
 
     def ask(self, request: Request) -> None:
         self._line(request).append(request)
@@ -121,7 +124,9 @@ class Planner:
             self._line(request).remove(request)
 
     def pace(self, may_run: bool, *, has_frames: bool) -> None:
-        current = (self._optimising or self._cutting)[0]
+        current = max(self._optimising or self._cutting, key=lambda request: request.claim)
+        if current not in self._serving and len(self._serving) == _MOST_PLANNERS:
+            current = next(r for r in (*self._optimising, *self._cutting) if r in self._serving)
         if may_run and current not in self._serving:
             self._serve(current, has_frames)
         for request in self._serving:

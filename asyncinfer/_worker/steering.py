@@ -22,7 +22,6 @@ from .._transport import system
 from .._transport.board import Board
 from .._vocabulary import now_ms
 
-
 _RECHECK_S = 0.05
 """How often to see whether the render thread has changed core, where nothing is lent."""
 
