@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 _MAX_SENT = 16
 """Replacing is the worker's job, since it knows what has started. This bounds what it is sent
 while it is too busy to look."""
+_EARLY = 0.05
+"""The share of its usual time by which a job may end early, and still find the next one waiting."""
 
 
 class Stream:
@@ -86,9 +88,9 @@ class Stream:
         waiting = [*self._sent][1:]
         if len(waiting) == 1 and self._usual_ms and not self._routes:
             # The job ahead has not ended yet, and a newer input is worth its copy.
-            stale_ms = self._lead_ms + 0.15 * self._usual_ms
+            stale_ms = self._lead_ms + _EARLY * self._usual_ms
             return now_ms() - waiting[0]._began_ms > stale_ms
-        return self._wants_input_in(0.0, 0)
+        return self._wants_input_in(_EARLY * self._usual_ms, 0)
 
     def reset(self) -> None:
         """Cancel what is pending, forget what is unseen, and start the state afresh."""
@@ -268,7 +270,7 @@ class Stream:
             self._took_ms.append(finished_ms - started_ms)
             # An input that comes early waits a little. One that comes late leaves the worker idle.
             self._usual_ms, self._busy_since_ms = min(self._took_ms), finished_ms
-            self._lead_ms = self._dispatcher.period_ms or 0.1 * self._usual_ms
+            self._lead_ms = self._dispatcher.period_ms or _EARLY * self._usual_ms
         elif job._state == "failed":
             self._failed = self._failed or job
         if job._state in ("done", "failed"):

@@ -121,6 +121,7 @@ class FrameClock:
         is_quick = interval_ms * _LATE < self.period_ms and before_ms < self.period_ms * _DRIFT
         if is_quick and self._doubt_at < math.inf:
             self._adopt(interval_ms)
+            self._intervals.clear()
         elif self.count >= self._doubt_at:
             # The host may have recovered, with inference now all that keeps it slow.
             self._doubt_at += self.count - self._slowed_at
