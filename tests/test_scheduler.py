@@ -1,9 +1,11 @@
 import math
 import pickle
+from itertools import accumulate
 
 import pytest
 
 from asyncinfer._scheduling import Cost, Form, SliceCosts
+from asyncinfer._scheduling.frames import FrameClock
 
 from .simulation import SimulatedLoop
 
@@ -227,6 +229,12 @@ def test_a_fall_to_half_rate_of_the_hosts_own_is_followed_and_so_is_recovery():
     loop.work_ms = 12
     loop.run(30)
     assert loop.scheduler.frames.period_ms == pytest.approx(1000 / 60, rel=0.02)
+
+
+def test_a_compositors_odd_early_frame_is_not_taken_for_the_period():
+    clock, intervals_ms = FrameClock(None), [15] * 5 + [20] * 30 + [15, 20, 20, 20, 20] * 8
+    late = [clock.begin(at_ms, 0, disturbed=False) for at_ms in accumulate(intervals_ms)]
+    assert clock.period_ms == 20 and not any(late[35:])
 
 
 def test_a_given_rate_is_used_from_the_first_frame():

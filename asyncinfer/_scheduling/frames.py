@@ -117,8 +117,8 @@ class FrameClock:
             return None
         late = interval_ms > self.period_ms * _LATE + 2 * self._jitter_ms
         self.late_count += late
-        # A quick frame that is not catching up with a late one shows that a slow spell is over.
-        is_quick = interval_ms * _LATE < self.period_ms and before_ms < self.period_ms * _DRIFT
+        # A far quicker frame that is not catching up with a late one shows that a spell is over.
+        is_quick = interval_ms * _LATE**2 < self.period_ms and before_ms < self.period_ms * _DRIFT
         if is_quick and self._doubt_at < math.inf:
             self._adopt(interval_ms)
             self._intervals.clear()
