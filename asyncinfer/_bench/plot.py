@@ -1,5 +1,6 @@
 """The benchmark's picture."""
 
+import textwrap
 from pathlib import Path
 from typing import Any, cast
 
@@ -66,7 +67,10 @@ def _trade_offs(figure: Any, results: dict[str, list[Figures]]) -> None:
         axis.grid(alpha=0.25)
     axes[0].set_ylabel("late frames, %")
     handles, labels = axes[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside upper center", ncols=5, frameon=False, fontsize=9)
+    kinds = dict(zip(labels, handles, strict=True))
+    figure.legend(
+        kinds.values(), kinds, loc="outside upper center", ncols=5, frameon=False, fontsize=9
+    )
 
 
 def _frame_times(figure: Any, scene: str, rows: list[Figures], period_ms: float) -> None:
@@ -82,7 +86,7 @@ def _frame_times(figure: Any, scene: str, rows: list[Figures], period_ms: float)
         )
         axis.axhline(period_ms, color="black", linestyle="--", linewidth=0.7)
         axis.set_yscale("log")
-        axis.set_title(row.strategy, fontsize=8.5)
+        axis.set_title(textwrap.fill(row.strategy, 14), fontsize=8.5)
         axis.set_xlabel("frame")
     axes[0].set_ylabel("ms")
     axes[0].yaxis.set_major_formatter("{x:g}")
