@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 
 from asyncinfer._bench.network import detector
@@ -123,6 +124,13 @@ def test_a_node_is_split_only_if_no_input_could_round_otherwise(operator, tmp_pa
             assert operator != "Sigmoid"
         else:
             assert_identical(actual, plain(reference, x))
+
+
+def test_a_survey_keeps_no_session_alive(tmp_path):
+    bench, before = Bench(open_device("cpu", {}), tmp_path, 4), psutil.Process().num_threads()
+    graph = Graph(onnx.load_from_string(chain(layers=40)))
+    facts = survey(graph, {"x": floats(1, 8)}, bench, lambda _: None)
+    assert len(facts.samples) > 80 and psutil.Process().num_threads() < before + 20
 
 
 def test_slices_grow_to_keep_to_the_most_that_there_may_be(tmp_path):

@@ -6,7 +6,7 @@ the launch of GPU work. Running each node as a model of its own answers both, on
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,10 @@ class Survey:
             self.shapes[name], self.nbytes[name] = value.shape, value.nbytes
         if self.nbytes.get(name, 0) <= _SAMPLE_BYTES:
             self.samples[name] = value
+            if type(value) is OrtValue and value.device_name().lower() == "cpu":
+                # ORT's own value keeps its session alive, and so a pool of threads.
+                with suppress(RuntimeError):  # numpy lacks its type.
+                    self.samples[name] = np.array(value.numpy())
 
 
 class Bench:

@@ -121,7 +121,8 @@ class Controller:
     def is_prepared(self, model: Model) -> bool:
         """Whether a first job could start at once. If not, that is seen to."""
         keys = [Key(model, None, background) for background in (False, True)]
-        if self.device.is_gpu or not model.load.slice_ms or any(map(self._sessions.find, keys)):
+        needs_no_whole = not model.load.slice_ms and self._sessions.has_room_for_one
+        if self.device.is_gpu or needs_no_whole or any(map(self._sessions.find, keys)):
             return True
         try:
             self._sessions.prepare(keys[self._scheduler.frames.is_running(now_ms())], insist=True)

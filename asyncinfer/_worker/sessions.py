@@ -75,6 +75,7 @@ class SessionStore:
         self._device, self._threads, self._allowance = device, threads, allowance
         self._executors, self._on_change = executors, on_change
         self._free = capacity(allowance, threads)
+        self.has_room_for_one = self._free > 0
         self._leaving = 0
         self._all: dict[Key, Sessions] = {}
 
