@@ -100,9 +100,8 @@ class Launcher:
         if run.next and not ready and run.program not in model.programs:
             run.rewind(self._place.arena)  # Its plan has been replaced, or its files have gone.
             return self._prepare(run, now)
-        run.use(
-            ready[1] if ready else None
-        )  # One that waits must not keep others waiting for room.
+        # One that waits lets go of its sessions, or it could keep others waiting for room.
+        run.use(ready[1] if ready else None)
         if not ready or ready[0] != forms[0]:
             if not forms[0].sliced or run.program in model.programs:
                 store.prepare(keys[forms[0]], insist=is_bound or not forms[0].sliced)
