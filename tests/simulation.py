@@ -28,13 +28,16 @@ class Running:
 class SimulatedLoop:
     """Each frame works, marks its end, draws on for `tail_ms`, and waits for a refresh.
 
-    While inference runs, the frame's work and tail take `slowdown` times as long. The worker sees
-    marks only when it wakes, as the real one does.
+    While inference runs, the frame's work and tail take `slowdown` times as long, or
+    `borrowing_slowdown` if it may use their core. The worker sees marks only when it wakes, as the
+    real one does.
     """
 
     def __init__(self, hz=62.5, work_ms=12.0, *, tail_ms=0.0, tail_is_seen=True, slowdown=3,
-                 jitter_ms=0.0, vsync="after", hitches=0.0, seed=1, **options):  # fmt: skip
-        self.scheduler = Scheduler(slots=1 if options.get("on_gpu") else 8, **options)
+                 jitter_ms=0.0, vsync="after", hitches=0.0, seed=1,
+                 borrowing_slowdown=None, **options):  # fmt: skip
+        slots, self.borrowing_slowdown = 1 if options.get("on_gpu") else 8, borrowing_slowdown
+        self.scheduler = Scheduler(slots=slots, borrows=bool(borrowing_slowdown), **options)
         self.period_ms, self.work_ms, self.tail_ms = 1000 / hz, work_ms, tail_ms
         self.slowdown, self.jitter_ms, self.vsync = slowdown, jitter_ms, vsync
         self.hitches, self.cost_factor = hitches, 1
@@ -42,7 +45,7 @@ class SimulatedLoop:
         self.looks, self.running = 0, {}
         self._tail_is_seen, self._cpu_ms, self._due_ms = tail_is_seen, 0.0, 0.0
         self._dice, self._endless, self._marks = random.Random(seed), None, []
-        self._asleep_until_ms = 0.0
+        self._asleep_until_ms, self._borrows = 0.0, False
         self.run(8)  # As the model loads, the period is learnt.
         self.late.clear()
 
@@ -113,7 +116,8 @@ class SimulatedLoop:
     def _work(self, ms, is_seen):
         self._cpu_ms += ms * is_seen
         while ms > 1e-6:
-            ms -= STEP_MS / (self.slowdown if self._step() else 1)
+            slowdown = self.borrowing_slowdown if self._borrows else self.slowdown
+            ms -= STEP_MS / (slowdown if self._step() else 1)
 
     def _idle_until(self, until_ms):
         while self.now_ms < until_ms - 1e-6:
@@ -150,6 +154,8 @@ class SimulatedLoop:
                 self._release(running)
         while (job := scheduler.next_task()) and (grant := self._ask(job)):
             self._start(job, grant)
+        self._borrows = scheduler.may_borrow(now_ms)
+        scheduler.steered(now_ms)
         is_waiting = bool(job) and not self.running
         next_ms = scheduler.next_look_ms(now_ms, is_waiting=is_waiting)
         self._asleep_until_ms = min(next_ms, now_ms + TICK_MS)

@@ -62,6 +62,23 @@ def test_it_leaves_overlap_at_the_second_late_frame_and_returns_when_frames_ligh
     assert loop.run(100)[1] > 0.95
 
 
+def test_where_only_borrowing_the_render_core_harms_nothing_else_is_given_up():
+    loop = SimulatedLoop(60, work_ms=12, slowdown=1, borrowing_slowdown=2)
+    job = loop.submit([2] * 20_000)
+    loop.run(500)
+    late, _ = loop.run(1500)
+    assert late <= 0.005
+    assert (forms(job), job.abandoned, loop.mode) == ([WHOLE], 0, "overlap")
+
+
+def test_where_all_overlap_harms_borrowing_is_not_tried_on_top_of_it():
+    loop = SimulatedLoop(60, work_ms=12, slowdown=2, borrowing_slowdown=2)
+    loop.saturate()
+    loop.run(500)
+    late, share = loop.run(2000)
+    assert late <= 0.005 and share > 0.2
+
+
 def test_an_uncut_run_that_goes_on_harming_starts_again_in_slices():
     loop = SimulatedLoop(60, work_ms=12, slowdown=2)
     job = loop.submit([2] * 500)
@@ -235,6 +252,26 @@ def test_a_compositors_odd_early_frame_is_not_taken_for_the_period():
     clock, intervals_ms = FrameClock(None), [15] * 5 + [20] * 30 + [15, 20, 20, 20, 20] * 8
     late = [clock.begin(at_ms, 0, disturbed=False) for at_ms in accumulate(intervals_ms)]
     assert clock.period_ms == 20 and not any(late[35:])
+
+
+def test_frames_that_fill_an_empty_swap_chain_are_not_taken_for_the_period():
+    clock = FrameClock(None)
+    late = [clock.begin(at_ms, 0, disturbed=False) for at_ms in accumulate([0, 3, 3] + [20] * 9)]
+    assert clock.period_ms == 20 and not any(late)
+
+
+def test_late_frames_do_not_count_as_jitter():
+    clock, intervals_ms = FrameClock(16), [62.5] * 20 + [125] * 7 + [62.5] * 7 + [50]
+    for at_ms in accumulate(intervals_ms):
+        clock.begin(at_ms, 0, disturbed=False)
+    assert clock.shortest_period_ms == 62.5
+
+
+@pytest.mark.parametrize(("work_ms", "opens_ms"), [(2, 2), (6, 11)])
+def test_the_render_core_is_lent_before_drawing_is_over_only_in_a_light_frame(work_ms, opens_ms):
+    rhythm = SimulatedLoop(work_ms=work_ms, tail_ms=5).scheduler.frames.rhythm
+    rests = [rhythm.phase(0, work_ms, ms + 0.1)[0] for ms in range(work_ms, 17)]
+    assert rests == [opens_ms <= ms < 16 for ms in range(work_ms, 17)]
 
 
 def test_a_given_rate_is_used_from_the_first_frame():

@@ -33,6 +33,10 @@ class Backoff:
     def is_paused(self) -> bool:
         return self._pause >= 1
 
+    @property
+    def has_harmed(self) -> bool:
+        return self._debt > 1
+
     def judge(self, *, late: bool, in_use: bool, busy_ms: float) -> None:
         """Take in one frame. `busy_ms` is how long the host's frames usually take at present."""
         self._with = self._with * _FADE + in_use
@@ -43,7 +47,7 @@ class Backoff:
         if late and in_use:
             self._debt = min(self._debt + 1, math.log(2 / _TOLERATED, _GROWTH))
             self._lightest_ms = min(self._lightest_ms, busy_ms)
-            if self._debt > 1:
+            if self.has_harmed:
                 self._pause = _GROWTH**self._debt
         elif 0 < self._late_in_a_row <= 2:  # A longer spell says nothing about ordinary frames.
             paid = min(_BENEFIT_OF_DOUBT * self._with / self._without, self._debt + _MOST_CREDIT)

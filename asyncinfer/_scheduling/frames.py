@@ -16,6 +16,8 @@ WAKE_MS = 0.25
 
 _WINDOW = 15
 _QUIET_FRAMES = 3
+_SWAP_CHAIN = 2
+"""So many frames after a pause may find a free buffer, and not wait for the display."""
 _LATE = 1.25
 _DRIFT = 1.05
 _LOOKS = 16
@@ -59,7 +61,7 @@ class FrameClock:
         self._used: deque[float] = deque(maxlen=_WINDOW)
         self._quiet: list[float] = []
         self._jitter_ms = self._cpu_ms = self._interval_ms = 0.0
-        self._stops = 0
+        self._stops = self._resumed_at = 0
         self._slowed_at = self._doubt_at = math.inf
 
     def is_running(self, now_ms: float) -> bool:
@@ -73,7 +75,9 @@ class FrameClock:
 
     @property
     def rhythm(self) -> Rhythm:
-        return Rhythm(self.shortest_period_ms, min(self._marked, default=0.0), self.tail_ms)
+        # A frame that could take twice as long need not have its tail waited out.
+        tail_ms = self.tail_ms if 2 * self.busy_ms > self.shortest_period_ms else 0.0
+        return Rhythm(self.shortest_period_ms, min(self._marked, default=0.0), tail_ms)
 
     @property
     def has_gaps(self) -> bool:
@@ -101,6 +105,8 @@ class FrameClock:
         self.begin_ms = self.marked_ms = at_ms
         self.is_open = True
         self.count += 1
+        if resumed:
+            self._resumed_at = self.count
         if resumed or interval_ms <= 0:
             return None
         before_ms, self._interval_ms = self._interval_ms, interval_ms
@@ -108,7 +114,7 @@ class FrameClock:
         marked_ms = median(self._marked or [0.0])
         self.busy_ms = max(marked_ms, median(self._used))
         self.tail_ms = self.busy_ms - marked_ms
-        if self.wants_quiet and not disturbed:
+        if self.wants_quiet and not disturbed and self.count > self._resumed_at + _SWAP_CHAIN:
             self._settle(interval_ms)
         elif self.period_ms and not self.wants_quiet and self._has_slowed(interval_ms, disturbed):
             self.wants_quiet = True
@@ -139,7 +145,8 @@ class FrameClock:
         # Running medians wander, and keeping only their lows would ratchet the period down.
         if not disturbed or usual_ms * _DRIFT < self.period_ms:
             self._adopt(usual_ms)
-        self._jitter_ms = 2 * median([abs(interval - usual_ms) for interval in self._intervals])
+        on_time_ms = [ms for ms in self._intervals if ms < usual_ms * _LATE]
+        self._jitter_ms = 2 * median([abs(ms - usual_ms) for ms in on_time_ms])
         return False
 
     def _settle(self, interval_ms: float) -> None:

@@ -1,8 +1,9 @@
 """The policy: which task runs, in what form, and for how long.
 
 The system already pre-empts work at idle priority, so on the CPU the cheapest way comes first: the
-whole model, all the time. Only if that makes frames late does inference keep to the gaps between
-them, in slices. A GPU has no priorities, so there it starts in the gaps.
+whole model, all the time. If that makes frames late, inference first does without the render
+thread's core, and only then keeps to the gaps between frames, in slices. A GPU has no priorities,
+so there it starts in the gaps.
 
 Events change the scheduler's state. Questions never do.
 """
@@ -35,6 +36,8 @@ class Level(enum.IntEnum):
     """The second half of each gap, in case rendering goes on longer than can be seen."""
     GAP = 1
     OVERLAP = 2
+    BORROW = 3
+    """And the render thread's core too, while that thread rests."""
 
 
 class Form(NamedTuple):
@@ -63,8 +66,9 @@ class Scheduler:
         budget_ms: float | None = None,
         on_gpu: bool = False,
         slots: int = 1,
+        borrows: bool = False,
     ) -> None:
-        """`slots` is how many grants can run at once."""
+        """`slots` is how many grants can run at once; `borrows`, whether they need every core."""
         self.frames = FrameClock(fps)
         self.queue = Queue()
         self.running: dict[Task, Grant] = {}
@@ -74,10 +78,12 @@ class Scheduler:
         """The host is waiting for a job, so there is no frame to spare."""
         self._on_gpu, self._slots = on_gpu, slots
         self._allowance_ms = self._budget_ms = budget_ms or math.inf
-        self._overlap, self._gap = Backoff(_GPU_DEBT * on_gpu), Backoff()
+        self._backoffs = {Level.BORROW: Backoff()} if borrows else {}
+        self._backoffs |= {Level.OVERLAP: Backoff(_GPU_DEBT * on_gpu), Level.GAP: Backoff()}
         self._contended_until_ms = self._starved_until_ms = self._harmed_ms = -math.inf
         self._floor_due_ms = -math.inf
         self._is_planning = False
+        self._overlap_level = Level.OVERLAP
         # What has happened since the frame began.
         self._used: Level | None = None
         self._tiny_ms = 0.0
@@ -138,6 +144,12 @@ class Scheduler:
         if is_running:
             self._use(self._level(now_ms))
 
+    def steered(self, now_ms: float) -> None:
+        """`may_borrow` has been acted on. Frames up to now ran on the answer before."""
+        self._overlap_level = max(Level.OVERLAP, self._level(now_ms))
+        for grant in self.running.values():
+            self._note_use(grant)
+
     def starved(self, now_ms: float) -> None:
         """Other programs leave nothing for work at idle priority."""
         self._starved_until_ms = now_ms + _REMEMBERED_MS
@@ -190,7 +202,7 @@ class Scheduler:
         if self._keeps_quiet():
             return None
         level, limit_ms = self._level(now_ms), now_ms + min(_GRANT_MS, self._allowance_ms)
-        if level is Level.OVERLAP:
+        if level >= Level.OVERLAP:
             return granted(level, limit_ms)
 
         opens_ms, closes_ms = self._window(level)
@@ -243,7 +255,7 @@ class Scheduler:
         if self._is_free(now_ms):
             return True
         frames, level = self.frames, self._level(now_ms)
-        if self._keeps_quiet() or level is Level.OVERLAP:
+        if self._keeps_quiet() or level >= Level.OVERLAP:
             return not self._keeps_quiet()
         if frames.shortest_period_ms - frames.busy_ms < 2 * FLOOR * frames.period_ms:
             # With the floor alone, a first result could be minutes away.
@@ -267,12 +279,19 @@ class Scheduler:
     def mode(self, now_ms: float) -> Mode:
         if not self.frames.is_running(now_ms):
             return "no frames"
-        return "overlap" if self._level(now_ms) is Level.OVERLAP else "gaps only"
+        return "overlap" if self._level(now_ms) >= Level.OVERLAP else "gaps only"
+
+    def may_borrow(self, now_ms: float) -> bool:
+        """Whether an executor may have the render thread's core while that thread rests."""
+        is_allowed = self.is_hurried or self._level(now_ms) is not Level.OVERLAP
+        return is_allowed and Level.BORROW in self._backoffs
 
     def _level(self, now_ms: float) -> Level:
-        if not self._overlap.is_paused and now_ms >= self._starved_until_ms:
-            return Level.OVERLAP
-        return Level.LATE_GAP if self._gap.is_paused else Level.GAP
+        overlap, borrow = self._backoffs[Level.OVERLAP], self._backoffs.get(Level.BORROW)
+        if overlap.is_paused or now_ms < self._starved_until_ms:
+            return Level.LATE_GAP if self._backoffs[Level.GAP].is_paused else Level.GAP
+        may_borrow = borrow and not borrow.is_paused and not overlap.has_harmed
+        return Level.BORROW if may_borrow else Level.OVERLAP
 
     def _is_free(self, now_ms: float) -> bool:
         return self.is_hurried or not self.frames.is_running(now_ms)
@@ -308,17 +327,24 @@ class Scheduler:
         return opens_ms if level is Level.GAP else (opens_ms + closes_ms) / 2, closes_ms
 
     def _judge(self, late: bool, at_ms: float) -> None:
-        used, busy_ms = self._used, self.frames.busy_ms
-        if late and used is Level.OVERLAP and self._overlap.is_paused:
+        used = self._used
+        is_overlap = used is not None and used >= Level.OVERLAP
+        if late and is_overlap and self._backoffs[Level.OVERLAP].is_paused:
             self._harmed_ms = at_ms  # What was left to finish has cost another frame.
-        self._overlap.judge(late=late, in_use=used is Level.OVERLAP, busy_ms=busy_ms)
-        if used is not Level.OVERLAP:
-            self._gap.judge(late=late, in_use=used is Level.GAP, busy_ms=busy_ms)
+        # A frame says nothing about the levels below the one that it ran at.
+        for level, backoff in self._backoffs.items():
+            backoff.judge(late=late, in_use=used is level, busy_ms=self.frames.busy_ms)
+            if used is level:
+                break
 
     def _note_use(self, grant: Grant) -> None:
-        if not grant.is_tiny:
-            is_unbounded = not grant.form.sliced and grant.task.cost.most_ms > self.frames.period_ms
-            self._use(Level.OVERLAP if grant.level is None or is_unbounded else grant.level)
+        if grant.is_tiny:
+            return
+        is_unbounded = not grant.form.sliced and grant.task.cost.most_ms > self.frames.period_ms
+        if grant.level is None or grant.level >= Level.OVERLAP or is_unbounded:
+            self._use(self._overlap_level)
+        else:
+            self._use(grant.level)
 
     def _use(self, level: Level) -> None:
         self._used = level if self._used is None else max(level, self._used)

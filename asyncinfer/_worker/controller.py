@@ -68,8 +68,15 @@ class Controller:
         self._making = {b: Executors(self._inbox, 1, background=b) for b in (False, True)}
         if device.is_gpu:
             self._making = self._computing
+        cores = system.usable_cores()
+        can_steer = system.CAN_PIN and cores > 1 and not device.is_gpu
+        self._needs_every_core = config.threads >= cores
         self._scheduler = scheduler = Scheduler(
-            fps=config.fps, budget_ms=config.budget_ms, on_gpu=device.is_gpu, slots=slots
+            fps=config.fps,
+            budget_ms=config.budget_ms,
+            on_gpu=device.is_gpu,
+            slots=slots,
+            borrows=can_steer and self._needs_every_core,
         )
         self._jobs = Jobs(channel, arena, scheduler, self._abort)
         self._sessions = SessionStore(
@@ -81,10 +88,7 @@ class Controller:
             self._board, self._tracer,
         )  # fmt: skip
 
-        cores = system.usable_cores()
         self._polls, self._poll_until_ms = cores > 1, 0.0
-        self._needs_every_core = config.threads >= cores
-        can_steer = system.CAN_PIN and cores > 1 and not device.is_gpu
         self._steering = Steering(self._board) if can_steer else None
         self._tick_ms = 0.0
         self._cpu_s: deque[float] = deque(maxlen=_STARVED_TICKS + 1)
@@ -152,7 +156,7 @@ class Controller:
             self.planner.pace(may_plan, has_frames=has_frames)
         scheduler.planning(may_plan, now)
         if self._steering:
-            self._steer(self._steering, has_frames)
+            self._steer(self._steering, now)
         if self._forgotten:
             self._forget()
         if now >= self._tick_ms:
@@ -227,14 +231,16 @@ class Controller:
                 case messages.Echo(number, source, target):
                     self._reply(number, functools.partial(self.device.echo, source, target))
 
-    def _steer(self, steering: Steering, has_frames: bool) -> None:
-        scheduler, executors, order = self._scheduler, self._computing[True], None
+    def _steer(self, steering: Steering, now: float) -> None:
+        scheduler, frames = self._scheduler, self._scheduler.frames
+        executors, order = self._computing[True], None
         # A loop that waits inside its frames would get no gaps to lend, yet leave its core idle.
-        if has_frames and (scheduler.frames.has_gaps or not self._needs_every_core):
-            borrower = min(executors.busy, default=None) if self._needs_every_core else None
+        if frames.is_running(now) and (frames.has_gaps or not self._needs_every_core):
+            borrower = min(executors.busy, default=None) if scheduler.may_borrow(now) else None
             threads = len(executors.lowered) + len(self._making[True].lowered)
             order = Order(threads, borrower, scheduler.is_hurried)
-        steering.follow(order, scheduler.frames.rhythm)
+        steering.follow(order, frames.rhythm)
+        scheduler.steered(now)
 
     def _tick(self, now: float) -> None:
         self._tick_ms = now + _TICK_MS
