@@ -209,6 +209,8 @@ def test_a_vsync_wait_inside_the_frame_is_used():
     late, share = loop.run(300)
     assert late == 0
     assert share > 0.99
+    assert loop.scheduler.frames.waits_in_frames
+    assert not SimulatedLoop(60, work_ms=16.4).scheduler.frames.waits_in_frames
 
 
 @pytest.mark.parametrize("work_ms", [4, 100])

@@ -60,7 +60,7 @@ class FrameClock:
         self._marked: deque[float] = deque(maxlen=_WINDOW)
         self._used: deque[float] = deque(maxlen=_WINDOW)
         self._quiet: list[float] = []
-        self._jitter_ms = self._cpu_ms = self._interval_ms = 0.0
+        self._jitter_ms = self._cpu_ms = self._interval_ms = self._used_ms = 0.0
         self._stops = self._resumed_at = 0
         self._slowed_at = self._doubt_at = math.inf
 
@@ -80,9 +80,9 @@ class FrameClock:
         return Rhythm(self.shortest_period_ms, min(self._marked, default=0.0), tail_ms)
 
     @property
-    def has_gaps(self) -> bool:
-        """The host rests between frames: it neither runs uncapped nor waits by spinning."""
-        return self.busy_ms < self.shortest_period_ms - 2 * WAKE_MS
+    def waits_in_frames(self) -> bool:
+        """The marks leave no gaps, yet the host rests, as when its swap lies between them."""
+        return self._used_ms < self.shortest_period_ms - 2 * WAKE_MS <= self.busy_ms
 
     def next_look_ms(self, now_ms: float) -> float:
         """When the next end mark may be there. The host does not call, as that costs it time."""
@@ -112,7 +112,8 @@ class FrameClock:
         before_ms, self._interval_ms = self._interval_ms, interval_ms
         self._used.append(used_ms)
         marked_ms = median(self._marked or [0.0])
-        self.busy_ms = max(marked_ms, median(self._used))
+        self._used_ms = median(self._used)
+        self.busy_ms = max(marked_ms, self._used_ms)
         self.tail_ms = self.busy_ms - marked_ms
         if self.wants_quiet and not disturbed and self.count > self._resumed_at + _SWAP_CHAIN:
             self._settle(interval_ms)

@@ -70,13 +70,12 @@ class Controller:
             self._making = self._computing
         cores = system.usable_cores()
         can_steer = system.CAN_PIN and cores > 1 and not device.is_gpu
-        self._needs_every_core = config.threads >= cores
         self._scheduler = scheduler = Scheduler(
             fps=config.fps,
             budget_ms=config.budget_ms,
             on_gpu=device.is_gpu,
             slots=slots,
-            borrows=can_steer and self._needs_every_core,
+            borrows=can_steer and config.threads >= cores,
         )
         self._jobs = Jobs(channel, arena, scheduler, self._abort)
         self._sessions = SessionStore(
@@ -235,8 +234,9 @@ class Controller:
         scheduler, frames = self._scheduler, self._scheduler.frames
         executors, order = self._computing[True], None
         # A loop that waits inside its frames would get no gaps to lend, yet leave its core idle.
-        if frames.is_running(now) and (frames.has_gaps or not self._needs_every_core):
-            borrower = min(executors.busy, default=None) if scheduler.may_borrow(now) else None
+        may_borrow = scheduler.may_borrow(now)
+        if frames.is_running(now) and not (may_borrow and frames.waits_in_frames):
+            borrower = min(executors.busy, default=None) if may_borrow else None
             threads = len(executors.lowered) + len(self._making[True].lowered)
             order = Order(threads, borrower, scheduler.is_hurried)
         steering.follow(order, frames.rhythm)
