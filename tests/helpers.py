@@ -42,6 +42,10 @@ def floats(*shape, seed=0):
     return np.asarray(np.random.default_rng(seed).standard_normal(shape), np.float32)
 
 
+def echo(kind):
+    return build(f"g ({kind} x) => ({kind} y) {{ y = Identity(x) }}")
+
+
 def chain(layers=4, width=8, batch="N"):
     steps = "".join(f"m{i} = MatMul(t{i}, w{i}) t{i + 1} = Tanh(m{i}) " for i in range(layers))
     weights = {f"w{i}": floats(width, width, seed=i) / width**0.5 for i in range(layers)}

@@ -11,6 +11,9 @@ DRIVERS = {
         "MESA_GL_VERSION_OVERRIDE": "3.3", "MESA_EXTENSION_OVERRIDE": NO_STORAGE,
         "ASYNCINFER_TEST_RENDERER": "3.3 (Core",
     },
+    "compatibility": {
+        "MESA_GL_VERSION_OVERRIDE": "4.5COMPAT", "ASYNCINFER_TEST_RENDERER": "(Compatibility",
+    },
     "gles 3.0": {
         "ASYNCINFER_TEST_GL": "gles", "MESA_GLES_VERSION_OVERRIDE": "3.0",
         "ASYNCINFER_TEST_RENDERER": "OpenGL ES 3.0",

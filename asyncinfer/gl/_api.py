@@ -20,6 +20,7 @@ _TYPES = {
     "b": ctypes.c_ubyte,
     "u": ctypes.c_uint,
     "i": ctypes.c_int,
+    "f": ctypes.c_float,
     "z": ctypes.c_ssize_t,
     "q": ctypes.c_uint64,
     "p": ctypes.c_void_p,
@@ -47,7 +48,7 @@ _SIGNATURES = {
     "ReadBuffer": "vu", "DrawBuffers": "vip", "ReadPixels": "viiiiuup", "ShaderSource": "vuipp",
     "TexImage2D": "vuiiiiiuup", "TexParameteri": "vuui", "TexSubImage2D": "vuiiiiiuup",
     "Uniform4fv": "viip", "UnmapBuffer": "bu", "UseProgram": "vu", "Viewport": "viiii",
-    "ViewportIndexedfv": "vup",
+    "ViewportIndexedfv": "vup", "ClampColor": "vuu", "PixelTransferf": "vuf",
 }  # fmt: skip
 _EXTENSIONS_ON_GLES = {"BufferStorage", "QueryCounter", "GetQueryObjectui64v"}
 
@@ -83,7 +84,7 @@ class Api:
     def __init__(self) -> None:
         self._context, self._thread = current_context(), threading.get_ident()
         self.is_gles = False
-        self._integers = (ctypes.c_int * 4)()
+        self._integers, self._reals = (ctypes.c_int * 4)(), (ctypes.c_float * 4)()
         text = (self._context and self.GetString(E.VERSION)) or b""
         found = re.search(rb"(\d+)\.(\d+)", text)
         if not found:
@@ -98,6 +99,8 @@ class Api:
         self.extensions = {name.decode() for name in names}
         self.maps_persistently = self.has((4, 4), "GL_ARB_buffer_storage", "GL_EXT_buffer_storage")
         self.has_viewports = self.has((4, 1), "GL_ARB_viewport_array")
+        profile = 0 if self.is_gles else self.integer(E.CONTEXT_PROFILE_MASK)
+        self.is_compatibility = bool(profile & E.CONTEXT_COMPATIBILITY_PROFILE_BIT)
         self.max_size = self.integer(E.MAX_TEXTURE_SIZE)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -130,6 +133,10 @@ class Api:
     def integers(self, name: int) -> list[int]:
         self.GetIntegerv(name, self._integers)
         return list(self._integers)
+
+    def real(self, name: int) -> float:
+        self.GetFloatv(name, self._reals)
+        return float(self._reals[0])
 
     def query(self, function: Callable[..., Any], *arguments: int) -> int:
         function(*arguments, self._integers)

@@ -14,19 +14,21 @@ from .._vocabulary.errors import UsageError
 from ._cuda import Bridge
 from ._fitting import Fit, ImageInput, Layout, Placement
 from ._readback import Reader, Transfer
-from ._shaders import PACK, RESIZE, Pass, pack_colours
-from ._source import SRGB, WORDS, Rectangle, Target, rectangle
+from ._shaders import PACK, RESIZE, RESIZE_WORDS, Pass, pack_colours
+from ._source import WORDS, Rectangle, Target, rectangle
 from ._state import Borrowed
 
 _LUMA = 0.299, 0.587, 0.114, 0.0
 _TEXEL_BYTES = 16
+_LARGEST_BOX = 1024
+"""Texels for one fragment to average. Drivers cut long loops short, and GPUs crawl on them."""
 
 
 class Capture(Reader):
     """Feeds a stream from a framebuffer or texture. Size, layout and type come from the model.
 
     The model gets `(pixel * scale - mean) / std`, where a pixel runs from 0 to 255. Making one
-    compiles two shaders, so do it outside the loop.
+    compiles shaders, so do it outside the loop.
 
     Args:
         fit: "stretch", "letterbox" (bars of `pad`, a pixel value) or "crop" (keep the centre).
@@ -68,8 +70,9 @@ class Capture(Reader):
         self._describing = input, size, layout
         self._colours = scale, mean, std, pad, channels
         self._image: ImageInput | None = None
-        self._resize, self._pack = Pass(api, RESIZE), Pass(api, PACK)
-        self._resized, self._packed = Target(api), Target(api)
+        self._resize, self._shorten = Pass(api, RESIZE), Pass(api, RESIZE_WORDS)
+        self._pack = Pass(api, PACK)
+        self._narrowed, self._resized, self._packed = Target(api), Target(api), Target(api)
         self._vertex_array = api.make(api.GenVertexArrays)
         self._bridge = Bridge(api, self._dispatcher, self._copier)
         self._latency_ms = 0.0
@@ -189,7 +192,7 @@ class Capture(Reader):
             state.plain_drawing(self._vertex_array)
             self._draw_resized(state, placement, area, None if top_down else size[1])
             # Bytes of the picture alone are the least to move, unless they would lose something.
-            as_bytes = lease is None and not self._source.is_float
+            as_bytes = lease is None and self._source.fits_bytes
             texels = self._draw_packed(state, placement.content, as_bytes)
             nbytes = texels[0] * texels[1] * _TEXEL_BYTES
             state.read_from(self._packed.framebuffer)
@@ -234,11 +237,28 @@ class Capture(Reader):
     ) -> None:
         """`top` is GL's y at the top of a bottom-up source. The result is always top-down."""
         (x, y), (across, down), size = placement.corner, placement.stride, placement.content[2:]
-        numbers = [x, y, across, down] if top is None else [x, top - y, across, -down]
-        numbers += area.x, area.y, area.x + area.width - 1, area.y + area.height - 1
-        numbers += self._source.format == SRGB, 0, 0, 0
+        y, down = (y, down) if top is None else (top - y, -down)
+        source, right = self._source, area.x + area.width - 1
+        common = [
+            area.x,
+            area.y,
+            right,
+            area.y + area.height - 1,
+            source.is_srgb,
+            source.is_grey,
+            0,
+            0,
+        ]
+        if max(across, 1) * max(abs(down), 1) <= _LARGEST_BOX:
+            self._resized.draw_to(state, WORDS, *size)
+            self._resize.draw(state, source.copy.texture, size, [x, y, across, down, *common])
+            return
+        narrow = size[0], area.height
+        self._narrowed.draw_to(state, WORDS, *narrow)
+        self._resize.draw(state, source.copy.texture, narrow, [x, area.y, across, 1, *common])
         self._resized.draw_to(state, WORDS, *size)
-        self._resize.draw(state, self._source.copy.texture, size, numbers)
+        numbers = [0, y - area.y, 1, down, 0, 0, size[0] - 1, area.height - 1, 0, 0, 0, 0]
+        self._shorten.draw(state, self._narrowed.texture, size, numbers)
 
     def _draw_packed(self, state: Borrowed, content: Rectangle, as_bytes: bool) -> tuple[int, int]:
         image = self._image
@@ -260,12 +280,12 @@ class Capture(Reader):
         placed, count = place(image.dtype, image.shape, self._dispatcher.arena), image.channels
         x, y, width, height = content if as_bytes else (0, 0, image.width, image.height)
         data: NDArray[Any] = rows if as_bytes else rows.view(np.float32)
-        planes = placed.owner.reshape(image.shape[-3:])
         if image.is_planar:
+            planes = placed.owner.reshape(count, image.height, image.width)
             data = data[:, :width].reshape(count, height, width)
         else:
             data = data[:, : width * count].reshape(height, width, count).transpose(2, 0, 1)
-            planes = planes.transpose(2, 0, 1)
+            planes = placed.owner.reshape(image.height, image.width, count).transpose(2, 0, 1)
         levels = _cast(np.arange(256) * self._gain[:, None] + self._bias[:, None], image.dtype)
         padding = _cast(self._pad * self._gain + self._bias, image.dtype)
         for channel, (plane, read) in enumerate(zip(planes, data, strict=True)):
@@ -285,7 +305,8 @@ class Capture(Reader):
     def _release(self) -> None:
         self._stream._feeders.remove(self._advance_if_current)
         super()._release()
-        for part in (self._resize, self._pack, self._resized, self._packed, self._bridge):
+        passes = self._resize, self._shorten, self._pack
+        for part in (*passes, self._narrowed, self._resized, self._packed, self._bridge):
             part.delete()
         self._api.delete(self._api.DeleteVertexArrays, self._vertex_array)
 
@@ -299,5 +320,7 @@ def _per_channel(name: str, value: ArrayLike, image: ImageInput) -> NDArray[np.f
 
 def _cast(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     if dtype.kind in "iu":
-        values = np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return values.astype(dtype, copy=False)
+        low, high = np.iinfo(dtype).min, np.nextafter(np.iinfo(dtype).max + 1.0, 0)
+        values = np.rint(np.nan_to_num(values.astype(np.float64))).clip(low, high)
+    with np.errstate(over="ignore"):
+        return values.astype(dtype, copy=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -35,18 +36,22 @@ class ImageInput(NamedTuple):
         layout: Layout | None,
     ) -> "ImageInput":
         if name is None:
-            found = [s for s in specs if not s.optional and len(s.shape or ()) in (3, 4)]
+            images = [s for s in specs if not s.optional and len(s.shape or ()) > 1]
+            found = [spec for spec in images if len(spec.shape or ()) in (3, 4)] or images
         else:
             found = [spec for spec in specs if spec.name == name]
-        if len(found) != 1 or len(found[0].shape or ()) not in (3, 4):
+        if len(found) != 1 or len(found[0].shape or ()) < 2:
             listing = ", ".join(map(str, specs))
-            raise UsageError(
-                f"name one image, of 3 or 4 axes, with input=; the model takes {listing}"
-            )
+            raise UsageError(f"name one image with input=; the model takes {listing}")
         spec = found[0]
-        assert spec.shape is not None
-        *batch, first, middle, last = (n if isinstance(n, int) else None for n in spec.shape)
-        if layout is None and (first in CHANNEL_COUNTS) == (last in CHANNEL_COUNTS):
+        sizes = [size if isinstance(size, int) else None for size in spec.shape or ()]
+        if is_plane := len(sizes) == 2:
+            sizes, layout = [1, *sizes], "nchw"
+        axes = _image_axes(spec, sizes)
+        first, middle, last = (sizes[axis] for axis in axes)
+        # [1, 3, 1, H, W] may as well be three grey frames.
+        is_odd = axes[0] != len(sizes) - 3
+        if layout is None and (is_odd or (first in CHANNEL_COUNTS) == (last in CHANNEL_COUNTS)):
             raise UsageError(f"which axis of {spec} holds colours? Give layout='nchw' or 'nhwc'")
         is_planar = layout == "nchw" if layout else first in CHANNEL_COUNTS
         channels, height, width = (first, middle, last) if is_planar else (last, first, middle)
@@ -57,11 +62,21 @@ class ImageInput(NamedTuple):
         if not width or not height:
             raise UsageError(f"the model's {spec} has no fixed size; give size=(width, height)")
         channels = channels or 3
-        if channels not in CHANNEL_COUNTS or batch not in ([], [1], [None]):
+        if channels not in CHANNEL_COUNTS:
             raise UsageError(f"{spec} is not one image of 1, 3 or 4 channels")
-        shape = (channels, height, width) if is_planar else (height, width, channels)
-        dtype = np.dtype(spec.dtype)
-        return cls(spec.name, dtype, (1,) * len(batch) + shape, width, height, channels, is_planar)
+        own = (channels, height, width) if is_planar else (height, width, channels)
+        filled = dict(zip(axes, own, strict=True))
+        shape = tuple(filled.get(axis, 1) for axis in range(is_plane, len(sizes)))
+        return cls(spec.name, np.dtype(spec.dtype), shape, width, height, channels, is_planar)
+
+
+def _image_axes(spec: TensorSpec, sizes: list[int | None]) -> tuple[int, ...]:
+    """The last three axes that leave only ones of length 1, such as batch and time."""
+    after_batch = range(len(sizes) > 3, len(sizes))
+    for axes in reversed(list(combinations(after_batch, 3))):
+        if all(size in (1, None) for axis, size in enumerate(sizes) if axis not in axes):
+            return axes
+    raise UsageError(f"{spec} is not one image of 1, 3 or 4 channels")
 
 
 @dataclass

@@ -189,6 +189,7 @@ class Readback(Reader):
                 source.resolve(state, area, dimensions)
             slot.bind(state, nbytes)
             state.tight_rows(packing=True)
+            state.plain_values()
             api.ReadPixels(*area, layout, kind, None)
 
         def convert(data: NDArray[np.uint8]) -> Pixels:

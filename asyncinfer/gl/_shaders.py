@@ -1,4 +1,4 @@
-"""Capture's two passes: resize with an area filter, then lay the pixels out as the tensor is."""
+"""Capture's passes: resize with an area filter, then lay the pixels out as the tensor is."""
 
 import ctypes
 from typing import Any
@@ -14,40 +14,47 @@ _TRIANGLE = """
 void main() { gl_Position = vec4(gl_VertexID == 1 ? 3 : -1, gl_VertexID == 2 ? 3 : -1, 0, 1); }
 """
 
-# Both write 32-bit words: every driver can draw to them and read them, and none alters them.
-RESIZE = """
-uniform highp sampler2D source;
+# All write 32-bit words: every driver can draw to them and read them, and none alters them.
+_RESIZE = """
 uniform vec4 u[3];
 #define corner u[0].xy
 #define stride u[0].zw
 #define first ivec2(u[1].xy)
 #define last ivec2(u[1].zw)
 #define is_srgb (u[2].x > 0.0)
+#define is_grey (u[2].y > 0.0)
 out uvec4 words;
 
 vec4 stored(ivec2 at) {
-    vec4 c = texelFetch(source, clamp(at, first, last), 0);
+    vec4 c = decode(texelFetch(source, clamp(at, first, last), 0));
     if (is_srgb) {  // Fetching decoded it, but the model wants what the screen shows.
         vec3 curve = 1.055 * pow(c.rgb, vec3(1.0 / 2.4)) - 0.055;
         c.rgb = mix(curve, 12.92 * c.rgb, lessThan(c.rgb, vec3(0.0031308)));
     }
-    return c;
+    return is_grey ? c.rrra : c;
 }
 
 void main() {
     // A box as large as the pixel's footprint. At its least, one texel, that is bilinear.
     vec2 box = max(abs(stride), 1.0);
     vec2 low = corner + gl_FragCoord.xy * stride - box / 2.0, high = low + box;
+    // A texel that only rounding brings into the box is left out: it might not be finite.
+    vec2 from = floor(low + 1.0 / 512.0), to = high - 1.0 / 512.0;
     vec4 sum = vec4(0);
-    for (float y = floor(low.y); y < high.y; y++) {
+    float area = 0.0;
+    for (float y = from.y; y < to.y; y++) {
         float tall = min(y + 1.0, high.y) - max(y, low.y);
-        for (float x = floor(low.x); x < high.x; x++) {
-            sum += tall * (min(x + 1.0, high.x) - max(x, low.x)) * stored(ivec2(x, y));
+        for (float x = from.x; x < to.x; x++) {
+            float weight = tall * (min(x + 1.0, high.x) - max(x, low.x));
+            sum += weight * stored(ivec2(x, y));
+            area += weight;
         }
     }
-    words = floatBitsToUint(sum / (box.x * box.y));
+    words = floatBitsToUint(sum / area);
 }
 """
+RESIZE = "uniform highp sampler2D source;\n#define decode vec4" + _RESIZE
+RESIZE_WORDS = "uniform highp usampler2D source;\n#define decode uintBitsToFloat" + _RESIZE
 
 PACK = """
 uniform highp usampler2D source;
@@ -67,6 +74,8 @@ float element(int column, int y, int plane) {
     ivec2 at = ivec2(x, y) - offset;
     bool inside = all(greaterThanEqual(at, ivec2(0))) && all(lessThan(at, textureSize(source, 0)));
     vec4 pixel = inside ? uintBitsToFloat(texelFetch(source, at, 0)) : padding;
+    // A colour that is not finite would spoil the others, even with a weight of 0.
+    pixel = mix(pixel, vec4(0), equal(weights(channel), vec4(0)));
     return dot(pixel, weights(channel)) + bias[channel];
 }
 

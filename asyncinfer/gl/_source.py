@@ -32,23 +32,29 @@ RGBA8 = Format(E.RGBA8, E.RGBA, E.UNSIGNED_BYTE)
 SRGB = Format(E.SRGB8_ALPHA8, E.RGBA, E.UNSIGNED_BYTE)
 WORDS = Format(E.RGBA32UI, E.RGBA_INTEGER, E.UNSIGNED_INT)
 
-# Resolving samples needs a target of the very same format. By bits of red, green and alpha:
+# Resolving samples needs a target of the very same format. By bits of red, green, blue and alpha:
 _FIXED = {
-    (8, 8, 8): RGBA8,
-    (8, 8, 0): Format(E.RGB8, E.RGB, E.UNSIGNED_BYTE),
-    (8, 0, 0): Format(E.R8, E.RED, E.UNSIGNED_BYTE),
-    (5, 6, 0): Format(E.RGB565, E.RGB, E.UNSIGNED_BYTE),
-    (10, 10, 2): Format(E.RGB10_A2, E.RGBA, E.UNSIGNED_INT_2_10_10_10_REV),
-    (16, 16, 16): Format(E.RGBA16, E.RGBA, E.UNSIGNED_SHORT),
+    (8, 8, 8, 8): RGBA8,
+    (8, 8, 8, 0): Format(E.RGB8, E.RGB, E.UNSIGNED_BYTE),
+    (8, 8, 0, 0): Format(E.RG8, E.RG, E.UNSIGNED_BYTE),
+    (8, 0, 0, 0): Format(E.R8, E.RED, E.UNSIGNED_BYTE),
+    (5, 6, 5, 0): Format(E.RGB565, E.RGB, E.UNSIGNED_BYTE),
+    (10, 10, 10, 2): Format(E.RGB10_A2, E.RGBA, E.UNSIGNED_INT_2_10_10_10_REV),
+    (16, 16, 16, 16): Format(E.RGBA16, E.RGBA, E.UNSIGNED_SHORT),
 }
 _FLOATING = {
-    (11, 11, 0): Format(E.R11F_G11F_B10F, E.RGB, E.FLOAT),
-    (16, 16, 16): Format(E.RGBA16F, E.RGBA, E.FLOAT),
-    (32, 32, 32): Format(E.RGBA32F, E.RGBA, E.FLOAT),
+    (11, 11, 10, 0): Format(E.R11F_G11F_B10F, E.RGB, E.FLOAT),
+    (16, 0, 0, 0): Format(E.R16F, E.RED, E.FLOAT),
+    (16, 16, 0, 0): Format(E.RG16F, E.RG, E.FLOAT),
+    (16, 16, 16, 16): Format(E.RGBA16F, E.RGBA, E.FLOAT),
+    (32, 0, 0, 0): Format(E.R32F, E.RED, E.FLOAT),
+    (32, 32, 0, 0): Format(E.RG32F, E.RG, E.FLOAT),
+    (32, 32, 32, 32): Format(E.RGBA32F, E.RGBA, E.FLOAT),
 }
 _CHANNEL_BITS = (
     E.FRAMEBUFFER_ATTACHMENT_RED_SIZE,
     E.FRAMEBUFFER_ATTACHMENT_GREEN_SIZE,
+    E.FRAMEBUFFER_ATTACHMENT_BLUE_SIZE,
     E.FRAMEBUFFER_ATTACHMENT_ALPHA_SIZE,
 )
 # By bits of depth and whether it has stencil:
@@ -139,11 +145,12 @@ class Source:
         self._holder = api.make(api.GenFramebuffers)
         self.copy = Target(api)
         self.format = RGBA8
-        self.is_multisampled = False
+        self.is_multisampled = self.is_grey = self.is_float = False
+        self.fits_bytes = True
 
     @property
-    def is_float(self) -> bool:
-        return self.format in _FLOATING.values()
+    def is_srgb(self) -> bool:
+        return self.format == SRGB
 
     def bind(
         self, state: Borrowed, framebuffer: int | None, texture: int | None, depth: bool
@@ -222,16 +229,19 @@ class Source:
             raise GLError(
                 "the source holds integers; only normalised and float colours can be read"
             )
+        red, green, blue, alpha = (self._ask(point, name) for name in _CHANNEL_BITS)
+        self.is_grey, self.is_float = not green, kind in (E.FLOAT, E.SIGNED_NORMALIZED)
+        self.fits_bytes = red <= 8 and not self.is_float
         if self._ask(point, E.FRAMEBUFFER_ATTACHMENT_COLOR_ENCODING) == E.SRGB:
             return SRGB
-        red, green, alpha = (self._ask(point, name) for name in _CHANNEL_BITS)
-        exact = (_FLOATING if kind == E.FLOAT else _FIXED).get((red, green, alpha))
-        if green and not alpha and not self._ask(point, E.FRAMEBUFFER_ATTACHMENT_BLUE_SIZE):
-            exact = None
-        if not exact and self.is_multisampled and self._api.is_gles:
+        known = {E.FLOAT: _FLOATING, E.SIGNED_NORMALIZED: {}}.get(kind, _FIXED)
+        if exact := known.get((red, green, blue, alpha)):
+            return exact
+        if self.is_multisampled and self._api.is_gles:
             raise GLError("OpenGL ES cannot resolve this format's samples; resolve it first")
-        wider = _FIXED[16, 16, 16] if red > 8 else RGBA8
-        return exact or (_FLOATING[32, 32, 32] if kind == E.FLOAT else wider)
+        if self.is_float:
+            return _FLOATING[32, 32, 32, 32]
+        return RGBA8 if self.fits_bytes else _FIXED[16, 16, 16, 16]
 
     def _depth_format(self, framebuffer: int) -> Format:
         point = E.DEPTH_ATTACHMENT if framebuffer else E.DEPTH

@@ -24,6 +24,11 @@ _UNPACKING = (
     E.UNPACK_ALIGNMENT, E.UNPACK_ROW_LENGTH, E.UNPACK_SKIP_ROWS, E.UNPACK_SKIP_PIXELS,
     E.UNPACK_SWAP_BYTES,
 )  # fmt: skip
+_PIXEL_TRANSFER = {
+    E.RED_SCALE: 1, E.GREEN_SCALE: 1, E.BLUE_SCALE: 1, E.ALPHA_SCALE: 1, E.DEPTH_SCALE: 1,
+    E.RED_BIAS: 0, E.GREEN_BIAS: 0, E.BLUE_BIAS: 0, E.ALPHA_BIAS: 0, E.DEPTH_BIAS: 0,
+    E.MAP_COLOR: 0,
+}  # fmt: skip
 
 
 class Borrowed:
@@ -72,6 +77,16 @@ class Borrowed:
                 self.later(name, api.PixelStorei, name, old)
                 api.PixelStorei(name, wanted)
 
+    def plain_values(self) -> None:
+        """Let colours and depths pass to and from memory unchanged. Integers always do."""
+        api = self.api
+        if not api.is_gles:
+            self._set(E.CLAMP_READ_COLOR, api.ClampColor, E.CLAMP_READ_COLOR, E.FIXED_ONLY)
+        for name, wanted in _PIXEL_TRANSFER.items() if api.is_compatibility else ():
+            if (old := api.real(name)) != wanted:
+                self.later(name, api.PixelTransferf, name, old)
+                api.PixelTransferf(name, wanted)
+
     def plain_copies(self) -> None:
         """Let blits and reads move whole rectangles of stored values."""
         self._disable(E.SCISSOR_TEST, indexed=self.api.has_viewports)
@@ -94,8 +109,13 @@ class Borrowed:
         if not api.is_gles:
             for capability in (E.COLOR_LOGIC_OP, *range(E.CLIP_DISTANCE0, E.CLIP_DISTANCE0 + 8)):
                 self._disable(capability)
-            if api.integer(E.POLYGON_MODE) != E.FILL:
-                self._set(E.POLYGON_MODE, api.PolygonMode, E.FRONT_AND_BACK, E.FILL)
+            faces = (E.FRONT, E.BACK) if api.is_compatibility else (E.FRONT_AND_BACK,)
+            for face, mode in zip(faces, api.integers(E.POLYGON_MODE), strict=False):
+                if mode != E.FILL:
+                    self.later((E.POLYGON_MODE, face), api.PolygonMode, face, mode)
+                    api.PolygonMode(face, E.FILL)
+        if api.is_compatibility:
+            self._disable(E.POLYGON_STIPPLE)
 
     def viewport(self, width: int, height: int) -> None:
         api = self.api

@@ -111,6 +111,7 @@ class Upload(Ring):
                 state.texture(self.texture)
                 state.buffer(E.PIXEL_UNPACK_BUFFER, slot.name)
                 state.tight_rows(packing=False)
+                state.plain_values()
                 api.TexSubImage2D(E.TEXTURE_2D, 0, 0, 0, *size, *format[1:], None)
             slot.fence()
             changed = True

@@ -1,13 +1,13 @@
 """The host's side of the GL tests, written with PyOpenGL as a host would."""
 
 import ctypes
+import os
 
 import numpy as np
 from OpenGL import GL
 
-from .conftest import API
-
-IS_GLES = API == "gles"
+IS_GLES = os.environ.get("ASYNCINFER_TEST_GL") == "gles"
+IS_COMPATIBILITY = "COMPAT" in os.environ.get("MESA_GL_VERSION_OVERRIDE", "")
 _TYPES = {"uint8": GL.GL_UNSIGNED_BYTE, "float32": GL.GL_FLOAT}
 
 
@@ -84,7 +84,20 @@ _STATE = [
 ]  # fmt: skip
 if not IS_GLES:
     _SWITCHES += [GL.GL_FRAMEBUFFER_SRGB, GL.GL_COLOR_LOGIC_OP, GL.GL_CLIP_DISTANCE1]
-    _STATE += [GL.GL_POLYGON_MODE]
+    _STATE += [GL.GL_POLYGON_MODE, GL.GL_CLAMP_READ_COLOR]
+_TRANSFER = {
+    GL.GL_RED_SCALE: 2, GL.GL_GREEN_BIAS: 1, GL.GL_BLUE_SCALE: 0, GL.GL_ALPHA_BIAS: -1, GL.GL_DEPTH_SCALE: 0,
+    GL.GL_DEPTH_BIAS: 1, GL.GL_MAP_COLOR: 1,
+}  # fmt: skip
+if IS_COMPATIBILITY:
+    _SWITCHES += [
+        GL.GL_POLYGON_STIPPLE,
+        GL.GL_POLYGON_SMOOTH,
+        GL.GL_ALPHA_TEST,
+        GL.GL_FOG,
+        GL.GL_LIGHTING,
+    ]
+    _STATE += _TRANSFER
 
 
 def make_awkward():
@@ -99,6 +112,17 @@ def make_awkward():
     if not IS_GLES:
         GL.glLogicOp(GL.GL_CLEAR)
         GL.glPolygonMode(GL.GL_FRONT_AND_BACK, GL.GL_LINE)
+        GL.glClampColor(GL.GL_CLAMP_READ_COLOR, GL.GL_TRUE)
+    if IS_COMPATIBILITY:
+        GL.glPolygonMode(GL.GL_FRONT, GL.GL_FILL)
+        GL.glFrontFace(GL.GL_CW)
+        GL.glBindBuffer(GL.GL_PIXEL_UNPACK_BUFFER, 0)
+        GL.glPolygonStipple(b"\xaa" * 128 * 4096)
+        GL.glAlphaFunc(GL.GL_NEVER, 0)
+        for name in (GL.GL_CLAMP_FRAGMENT_COLOR, GL.GL_CLAMP_VERTEX_COLOR):
+            GL.glClampColor(name, GL.GL_TRUE)
+        for name, value in _TRANSFER.items():
+            GL.glPixelTransferf(name, value)
     for name, value in _STORE.items():
         GL.glPixelStorei(name, value)
     for target in (GL.GL_PIXEL_PACK_BUFFER, GL.GL_PIXEL_UNPACK_BUFFER, GL.GL_COPY_READ_BUFFER):

@@ -5,31 +5,8 @@ from OpenGL import GL
 import asyncinfer
 from asyncinfer.gl import Capture
 
-from ..helpers import FOREVER, build, until
-from .scenery import blank, fill, make_awkward, noise, show, state, texture_of
-
-
-def echo(kind):
-    return build(f"g ({kind} x) => ({kind} y) {{ y = Identity(x) }}")
-
-
-@pytest.fixture
-def grab(load, driver):
-    """Capture once, with a model that gives its input back."""
-
-    def grab(kind, source, *, fit="stretch", scale=1, **options):
-        model = load(echo(kind))
-        model.wait_ready()
-        stream, before = model.stream(), state()
-        with Capture(stream, fit=fit, scale=scale, **options) as capture:
-            assert capture.request(**source)
-            assert state() == before
-            job = until(stream.poll)
-        assert state() == before and not +driver.alive
-        assert np.array_equal(job.inputs["x"], job.result())
-        return job
-
-    return grab
+from ..helpers import FOREVER, build, echo, until
+from .scenery import blank, fill, make_awkward, noise, show, texture_of
 
 
 def patches():

@@ -245,11 +245,13 @@ def test_the_frame_timer_tells_the_scheduler_how_long_drawing_goes_on(driver):
     assert not +driver.alive
 
 
-@pytest.mark.parametrize("colour", [GL.GL_RGB565, GL.GL_R8, GL.GL_RGB8, GL.GL_RG8], ids=str)
+@pytest.mark.parametrize(
+    "colour", [GL.GL_RGB565, GL.GL_R8, GL.GL_RGB8, GL.GL_RG8, GL.GL_RGBA4], ids=str
+)
 def test_samples_of_other_formats_are_resolved_or_refused(readback, colour):
     blank(8, 8, 4, colour)
     fill((255, 0, 0))
-    if IS_GLES and colour == GL.GL_RG8:
+    if IS_GLES and colour == GL.GL_RGBA4:
         with pytest.raises(asyncinfer.GLError, match="resolve it first"):
             readback.request(size=(8, 8))
     else:
