@@ -59,6 +59,9 @@ def test_casts_that_keep_the_meaning_are_made(answer):
         [1 - 2**31, 5],
         [True, False],
     ]
+    scalar = build("g (float x) => (float y) { s = Sin(x) y = Neg(s) }")
+    for x in (floats(), floats(1), floats(2, 3)):  # ORT takes any shape for a declared [].
+        assert_identical(answer(scalar, x), plain(scalar, x))
     assert answer(build("g (float x) => (float y) { y = Neg(x) }"), 2.5) == -2.5
 
 

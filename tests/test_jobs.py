@@ -177,6 +177,9 @@ def test_waiting_jobs_of_one_shape_run_as_a_batch(shared_runtime, load):
     lone = model.submit([[5, 6]])
     lone.wait()
     assert lone.timing.batch == 1
+    with stopped(shared_runtime):  # The first runs alone, to show that outputs follow the rows.
+        jobs = [model.submit([[5, 6]]) for _ in range(3)]
+    assert [(job.wait(), job.timing.batch)[1] for job in jobs] == [1, 2, 2]
     requests = [[[n, n + 1]] for n in range(7)] + [[[1, 2, 3]], [[1, 2], [3, 4]], [[7, 8]]]
     with stopped(shared_runtime):
         jobs = [model.submit(request) for request in requests]
@@ -203,6 +206,28 @@ def test_a_model_that_cannot_batch_is_refused_or_run_singly(shared_runtime, load
     with stopped(shared_runtime):
         jobs = [model.submit([n]) for n in range(3)]
     assert [job.wait().tolist() for job in jobs] == [[0, 0], [1, 1], [2, 2]]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "k = Greater(x, zero) f = Flatten<axis = 0>(k) i = NonZero(f) y = Transpose(i)",
+        "y = Transpose(x)",
+        "t = Transpose(x) y = ReduceMax<axes = [1]>(t)",
+        "t = Transpose(x) y = MatMul(x, t)",
+    ],
+    ids=["detections", "rows last", "no rows", "rows twice"],
+)
+def test_an_output_that_is_as_long_as_the_batch_by_chance_is_not_shared_out(
+    shared_runtime, load, body
+):
+    source = build(f"g (float[N, L] x) => (y) {{ {body} }}", opset=17, zero=np.float32(0))
+    model, requests = load(source, max_batch=2), np.float32([[[1, 0]], [[2, 3]], [[0, 0]]] * 3)
+    model.wait_ready()
+    with stopped(shared_runtime):
+        jobs = [model.submit(request) for request in requests]
+    for job, request in zip(jobs, requests, strict=True):
+        assert_identical(job.wait(), plain(source, request))
 
 
 def test_the_host_is_left_as_it_was(tmp_path):

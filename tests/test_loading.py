@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import asyncinfer
-from asyncinfer._planning import cache
+from asyncinfer._planning import space
 from asyncinfer._vocabulary.limits import MAX_NODES
 
 from .helpers import assert_identical, build, chain, floats, parse, plain, until
@@ -112,6 +112,13 @@ def test_a_download_caches_links_are_followed(load, tmp_path):
     for name in ("m.onnx", "w.data"):
         (snapshot / name).symlink_to(f"../blobs/{name}")
     assert_identical(load(snapshot / "m.onnx").submit(X).wait(), plain(path, X))
+    for name in ("m.onnx", "w.data"):  # There, files are named after their content.
+        (path.parent / name).rename(path.parent / name[::-1])
+        (snapshot / name).unlink()
+        (snapshot / name).symlink_to(f"../blobs/{name[::-1]}")
+    job = load(snapshot / "m.onnx", outputs=["y"], slice_ms=0).submit(X)
+    assert_identical(job.wait()["y"], plain(snapshot / "m.onnx", X))
+    assert job.timing.slices == 2
 
 
 def test_status_climbs_to_ready_and_a_second_load_needs_no_planner(tmp_path):
@@ -124,7 +131,7 @@ def test_status_climbs_to_ready_and_a_second_load_needs_no_planner(tmp_path):
         assert str(runtime.inputs[0]) == "'x' float32[1, 64]"
         assert steps(runtime.load(WIDE)) == {"reading the cache"}
         assert "timing nodes" in steps(runtime.load(WIDE, slice_ms=0))
-    assert cache.location(tmp_path).stat().st_mode & 0o077 == 0
+    assert space.location(tmp_path).stat().st_mode & 0o077 == 0
 
 
 @pytest.mark.parametrize("victim", ["*.weights", "model.onnx", "entry.json", "*.plan"])
@@ -165,15 +172,15 @@ def test_the_cache_keeps_to_its_limit(tmp_path):
         for width in (64, 65, 66, 67, 68, 256):  # The last is too large on its own.
             source, x = chain(width=width), floats(1, width)
             assert_identical(runtime.load(source).submit(x).wait(), plain(source, x))
-    assert 100_000 < cache.size_of(tmp_path) < 520_000
+    assert 100_000 < sum(map(space.size_of, space.location(tmp_path).iterdir())) <= 500_000
 
 
 def test_a_cache_open_to_others_is_not_used(tmp_path):
-    cache.location(tmp_path).mkdir()
-    cache.location(tmp_path).chmod(0o777)
+    space.location(tmp_path).mkdir()
+    space.location(tmp_path).chmod(0o777)
     with asyncinfer.Runtime(WIDE, cache_dir=tmp_path) as runtime:
         assert_identical(runtime.submit(X).wait(), plain(WIDE, X))
-    assert not list(cache.location(tmp_path).iterdir())
+    assert not list(space.location(tmp_path).iterdir())
 
 
 def test_programs_may_plan_one_model_at_once(tmp_path):
@@ -182,7 +189,7 @@ def test_programs_may_plan_one_model_at_once(tmp_path):
         assert_identical(runtime.submit(X).wait(), plain(WIDE, X))
     for runtime in runtimes:
         runtime.close()
-    assert len(list(cache.location(tmp_path).iterdir())) == 1
+    assert len(list(space.location(tmp_path).iterdir())) == 1
 
 
 def test_the_cache_of_the_first_release_is_removed(tmp_path):
@@ -190,7 +197,7 @@ def test_the_cache_of_the_first_release_is_removed(tmp_path):
     (old / "entry.json").write_text("[]")
     with asyncinfer.Runtime(WIDE, cache_dir=tmp_path) as runtime:
         assert_identical(runtime.submit(X).wait(), plain(WIDE, X))
-    assert list(tmp_path.iterdir()) == [cache.location(tmp_path)]
+    assert list(tmp_path.iterdir()) == [space.location(tmp_path)]
 
 
 def test_inputs_that_cannot_be_made_up_are_planned_from_the_first_good_job(load):

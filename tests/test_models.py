@@ -7,7 +7,19 @@ import psutil
 import pytest
 from onnx import TensorProto, helper
 
-from .helpers import assert_identical, beside_frames, build, floats, parse, plain, session, worker
+import asyncinfer
+
+from .helpers import (
+    assert_identical,
+    beside_frames,
+    build,
+    floats,
+    parse,
+    plain,
+    session,
+    until,
+    worker,
+)
 
 X = floats(2, 4)
 W = floats(4, 4)
@@ -135,13 +147,23 @@ def test_seeded_random_operators_give_orts_own_sequence(shared_runtime, load):
         assert_identical(beside_frames(shared_runtime, model, X).result(), plain(reference, X))
 
 
-def test_unseeded_random_operators_are_still_cut(load):
-    model = load(
-        build("g (float[2, 4] x) => (float[2, 4] y) { r = RandomUniformLike(x) y = Add(r, x) }"),
-        slice_ms=0,
-    )
-    noise = model.submit(X).wait() - X
-    assert len(model.plan.slices) == 2 and 0 <= noise.min() < noise.max() <= 1
+@pytest.mark.parametrize("operator", ["RandomNormalLike", "RandomUniformLike", "Bernoulli"])
+def test_unseeded_draws_are_independent_between_nodes_jobs_forms_and_restarts(operator):
+    layers = " ".join(f"n{i} = {operator}(x) s{i + 1} = Add(s{i}, n{i})" for i in range(6))
+    outputs = ", ".join(f"n{i}" for i in range(6))
+    source = build(f"g (float[4096] x) => ({outputs}, s6) {{ s0 = Neg(x) {layers} }}")
+    x, draws = np.full(4096, 0.5, np.float32), []
+    with asyncinfer.Runtime(device="cpu", fps=10) as runtime:
+        whole, twin, sliced = (runtime.load(source, slice_ms=ms) for ms in (2, 2, 0))
+        for restarts in range(2):
+            until(lambda restarts=restarts: runtime.statistics().restarts == restarts)
+            for model in (whole, twin, sliced):
+                for job in (model.submit(x), beside_frames(runtime, model, x), model.submit(x)):
+                    draws += list(job.wait().values())[:-1]
+            assert job.timing.slices > 6
+            worker(runtime).kill()
+    likeness = np.corrcoef(draws) - np.eye(len(draws))
+    assert np.abs(likeness).max() < 0.2
 
 
 def test_a_weight_that_the_first_and_last_layer_read_is_held_once(shared_runtime, load):

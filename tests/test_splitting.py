@@ -58,8 +58,6 @@ CASES = {
     "old opset": model(IMAGE, "y = Conv(x, k)", k=K, opset=9),
     "matmul": model((2, 130, 48), "y = MatMul(x, w)", w=floats(48, 70)),
     "gemm": model((130, 48), "y = Gemm<transB = 1>(x, w, c)", w=floats(70, 48), c=floats(130, 70)),
-    "one row, wide weights": model((1, 64), "y = MatMul(x, w)", w=floats(64, 1000)),
-    "few rows, turned weights": model((3, 64), "y = Gemm<transB = 1>(x, w, c)", w=floats(1000, 64), c=floats(1000)),
     "broadcast": model((64, 3, 48), "a = Mul(x, s) b = Softmax(a) y = Transpose<perm = [1, 0, 2]>(b)", s=floats(64, 1, 1)),
 }  # fmt: skip
 
@@ -102,13 +100,6 @@ def test_the_detector_in_bands_from_the_cache(shared_runtime, load):
         job = beside_frames(shared_runtime, loaded, x)
         assert_identical(job.result(), expected)
         assert job.timing.slices == len(loaded.plan.slices)
-
-
-def test_column_blocks_are_saved_once(tmp_path):
-    for _ in range(2):
-        actual, _ = split_and_run(*CASES["one row, wide weights"], tmp_path)
-        assert_identical(actual, plain(*CASES["one row, wide weights"]))
-    assert len(list(tmp_path.glob("*.weights"))) == 2 + 1  # The model twice, and its blocks.
 
 
 @pytest.mark.parametrize("operator", ["Elu", "Selu", "Sin", "Log", "Softplus", "Mish", "Sigmoid"])

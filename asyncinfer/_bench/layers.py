@@ -2,12 +2,10 @@
 
 from pathlib import Path
 
-import onnx
-
 from .._devices import open_device
 from .._devices.stage import to_host
 from .._planning.cutting import slices_between
-from .._planning.graph import Graph
+from .._planning.optimise import load_graph
 from .._planning.survey import Bench, survey
 from .._vocabulary import now_ms
 from .strategies import Strategy
@@ -19,9 +17,10 @@ class Layers:
 
     def __init__(self, subject: Subject, folder: Path) -> None:
         self.subject, device = subject, open_device(subject.device, {})
-        device.save(subject.path, subject.path.parent, folder / "model.onnx", optimise=True)
-        self.graph = Graph(onnx.load(folder / "model.onnx", load_external_data=False))
-        self.bench = Bench(device, folder, subject.threads)
+        saved = folder / "model.onnx"
+        device.save(subject.path, subject.path.parent, saved, subject.settings, optimise=True)
+        self.graph = load_graph(saved)
+        self.bench = Bench(device, folder, subject.threads, subject.settings)
         self.facts = survey(self.graph, subject.feeds(0), self.bench, lambda _: None)
 
     def strategies(self, spare_ms: float) -> list[Strategy]:

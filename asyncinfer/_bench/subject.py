@@ -9,8 +9,10 @@ import numpy as np
 import onnxruntime as ort
 
 from .._devices import open_device
+from .._devices.device import apply
 from .._vocabulary import now_ms
 from .._vocabulary.plan import TensorSpec
+from .._vocabulary.settings import DEFAULTS, Settings
 
 Feeds = dict[str, Any]
 
@@ -25,6 +27,7 @@ class Subject:
     """Every strategy takes these in turn."""
     device: str
     threads: int
+    settings: Settings = DEFAULTS
     costs_ms: Sequence[float] = ()
     """What each of the inputs takes on an idle machine; see `timed`."""
 
@@ -34,6 +37,7 @@ class Subject:
         options.intra_op_num_threads = threads or self.threads
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
+        apply(self.settings, options)
         session = open_device(self.device, {}).create(self.path, options)
         for feeds in [*self.inputs] * 2:
             session.run(None, feeds)

@@ -73,6 +73,22 @@ def _parser() -> argparse.ArgumentParser:
             help="for inputs of dynamic shape; may be repeated",
         )
         sub.add_argument("--example", type=Path, metavar="FILE.npz", help="real inputs, by name")
+        sub.add_argument(
+            "--session-option",
+            type=_setting,
+            action="append",
+            default=[],
+            metavar="KEY=VALUE",
+            help="one of ONNX Runtime's session settings; may be repeated",
+        )
+        sub.add_argument(
+            "--custom-ops",
+            type=os.path.abspath,
+            action="append",
+            default=[],
+            metavar="LIBRARY",
+            help="an operator library; may be repeated",
+        )
     command("doctor", "show which devices and GL drivers load, and how to mend those that do not")
     return parser
 
@@ -81,6 +97,13 @@ def _positive(text: str) -> float:
     if not 0 < float(text) < float("inf"):
         raise argparse.ArgumentTypeError(f"{text} is not above 0")
     return float(text)
+
+
+def _setting(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like KEY=VALUE")
+    return key.strip(), value.strip()
 
 
 def _picture(text: str) -> Path:

@@ -20,7 +20,8 @@ from .._bench.strategies import Strategy
 from .._bench.subject import Subject, of_mixed_shapes
 from .._devices.device import explain
 from .._transport import system
-from .loading import console, load, open_runtime, progress_bar
+from .._vocabulary.settings import Settings, session_options
+from .loading import console, load, load_options, open_runtime, progress_bar
 
 _USUAL_SCENES = "light", "heavy", "varied", "shapes"
 _TURN_S = 0.5
@@ -57,7 +58,9 @@ class _Benchmark:
         self._model, feeds, _ = load(self._runtime, path, arguments)
         assert self._model.plan is not None
         self._plan = plan = self._model.plan
-        self._subject = Subject(path, [feeds], plan.device, plan.threads)
+        options = session_options(dict(arguments.session_option))
+        settings = Settings(options, tuple(arguments.custom_ops))
+        self._subject = Subject(path, [feeds], plan.device, plan.threads, settings)
         self._scenes = arguments.scenes or [*_USUAL_SCENES, *["gpu-bound"] * (plan.device != "cpu")]
         self._period_ms = 1000 / arguments.fps
         self._context = self._open_context()
@@ -146,8 +149,8 @@ class _Benchmark:
         if self._arguments.model is None:
             subject = replace(subject, path=self._folder / "detector of any size.onnx")
             subject.path.write_bytes(network.detector(0, 0))
-            slice_ms = self._arguments.slice_ms
-            model = self._runtime.load(subject.path, slice_ms=slice_ms, example=subject.feeds(0))
+            options = load_options(self._arguments)
+            model = self._runtime.load(subject.path, example=subject.feeds(0), **options)
             model.wait_ready()
         assert model.inputs is not None
         if not (inputs := of_mixed_shapes(subject.feeds(0), model.inputs)):

@@ -13,7 +13,7 @@ from typing import Any
 
 from .. import Error, Runtime
 from .._bench.context import Context, NoContext
-from .._planning import cache
+from .._planning import space
 from .._transport import system
 from ..gl._api import Api
 from ..gl._cuda import Bridge
@@ -31,7 +31,7 @@ def run(arguments: Namespace) -> int:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     devices = {name: _try_device(name) for name in ("cpu", "cuda", "webgpu", "auto")}
-    folder = cache.location(arguments.cache_dir)
+    folder = space.location(arguments.cache_dir)
     problems = [] if devices["cpu"]["loads"] else [devices["cpu"]["detail"]]
     builds = [
         n for n in ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml") if n in versions
@@ -47,7 +47,7 @@ def run(arguments: Namespace) -> int:
         "versions": versions,
         "devices": devices,
         "gl": _try_gl("cuda" if devices["cuda"]["loads"] else "cpu"),
-        "cache": {"folder": str(folder), "megabytes": round(cache.size_of(folder) / 1e6)},
+        "cache": {"folder": str(folder), "megabytes": round(space.size_of(folder) / 1e6)},
         "problems": problems,
     }
     print(json.dumps(report) if arguments.json else _as_text(report))

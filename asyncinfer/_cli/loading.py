@@ -42,15 +42,23 @@ def open_runtime(arguments: Namespace, *, timeline: bool = False) -> Runtime:
     )
 
 
+def load_options(arguments: Namespace) -> dict[str, Any]:
+    return {
+        "slice_ms": arguments.slice_ms,
+        "session_options": dict(arguments.session_option),
+        "custom_ops": arguments.custom_ops,
+    }
+
+
 def load(runtime: Runtime, path: Path, arguments: Namespace) -> Loaded:
-    model = runtime.load(path, slice_ms=arguments.slice_ms)
+    model = runtime.load(path, **load_options(arguments))
     _watch(model, lambda: model.inputs is not None)
     assert model.inputs is not None
     feeds = _example(arguments.example) if arguments.example else _made_up(model.inputs, arguments)
     if arguments.example or not all(spec.is_static or spec.optional for spec in model.inputs):
         earlier_ms = model.status.spent_ms
         model.unload()
-        model = runtime.load(path, slice_ms=arguments.slice_ms, example=feeds)
+        model = runtime.load(path, example=feeds, **load_options(arguments))
     else:
         earlier_ms = ()
     _watch(model, lambda: model.status.phase == "ready")

@@ -5,7 +5,9 @@ import os
 import platform
 import re
 import secrets
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,10 @@ import onnxruntime as ort
 from .._transport import system
 from .._vocabulary import now_ms
 from .._vocabulary.messages import DeviceBuffer
+from .._vocabulary.settings import DEFAULTS, DETERMINISTIC, LEVEL, LEVELS, Settings
 
 _LEVELS = ort.GraphOptimizationLevel
+_SEEDING = threading.Lock()
 
 # The model y = Neg(x), on one float, serialised: the worker has no `onnx` to build it with.
 PROBE = (
@@ -55,6 +59,7 @@ class Device:
         graph: bytes | Path,
         folder: Path,
         threads: int,
+        settings: Settings = DEFAULTS,
         *,
         raw: bool = False,
         spins: bool = False,
@@ -63,7 +68,9 @@ class Device:
 
         The session's threads take the priority of the one that calls.
         """
-        options = self._session_options(threads, folder if isinstance(graph, bytes) else None)
+        options = self._session_options(
+            threads, folder if isinstance(graph, bytes) else None, settings
+        )
         if not raw and not self.cuts_first:
             options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL
         if spins:
@@ -74,21 +81,29 @@ class Device:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         return self.create(graph, options)
 
-    def save(self, graph: bytes | Path, folder: Path, target: Path, *, optimise: bool) -> Any:
+    def save(
+        self,
+        graph: bytes | Path,
+        folder: Path,
+        target: Path,
+        settings: Settings = DEFAULTS,
+        *,
+        optimise: bool,
+    ) -> Any:
         """Write `graph` to `target`, with weights beside it in the layout that kernels use."""
-        options = self._session_options(1, folder if isinstance(graph, bytes) else None)
+        options = self._session_options(1, folder if isinstance(graph, bytes) else None, settings)
         options.optimized_model_filepath = os.fspath(target)
         if not optimise:
             options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL
-        elif self.cuts_first:
+        elif self.cuts_first and options.graph_optimization_level != _LEVELS.ORT_DISABLE_ALL:
             options.graph_optimization_level = _LEVELS.ORT_ENABLE_BASIC
         # The name is unique so that a graph can never meet weights that were saved for another.
-        settings = {
+        entries = {
             "optimized_model_external_initializers_file_name": f"{secrets.token_hex(8)}.weights",
             "optimized_model_external_initializers_min_size_in_bytes": "1024",
             "save_external_prepacked_constant_initializers": "0" if self.is_gpu else "1",
         }
-        for key, value in settings.items():
+        for key, value in entries.items():
             options.add_session_config_entry(f"session.{key}", value)
         return self.surveyor.create(graph, options)
 
@@ -112,6 +127,10 @@ class Device:
         """Sleep until the runs since `begin` are over, and give what they cost."""
         return now_ms() - began
 
+    def trim(self) -> None:
+        """Give the system the memory that no run is using."""
+        system.trim_heap()
+
     # Only CUDA can share its memory with the host, and the host asks no other device to.
 
     def address(self, buffer: DeviceBuffer) -> int:
@@ -130,7 +149,9 @@ class Device:
         """Let go of memory that the host shares, if it was ever opened."""
         return True
 
-    def _session_options(self, threads: int, folder: Path | None = None) -> Any:
+    def _session_options(
+        self, threads: int, folder: Path | None = None, settings: Settings = DEFAULTS
+    ) -> Any:
         options = ort.SessionOptions()
         if folder is not None:
             key = "session.model_external_initializers_file_folder_path"
@@ -140,6 +161,7 @@ class Device:
         options.enable_mem_pattern = False  # The arena's last freed block is warmer than a new one.
         if self.shares_arena:
             options.add_session_config_entry("session.use_env_allocators", "1")
+        apply(settings, options)
         return options
 
     def create(self, graph: bytes | Path, options: Any) -> Any:
@@ -160,9 +182,38 @@ class Cpu(Device):
     def finish(self, began: float) -> float:
         return system.running_ms() - began
 
+    def trim(self) -> None:
+        options = self.run_options()  # An arena can be shrunk only at the end of a run.
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        self.session(PROBE, Path(), 1).run(None, PROBE_FEEDS, options)
+        super().trim()
+
     def create(self, graph: bytes | Path, options: Any) -> Any:
         providers = [("CPUExecutionProvider", self.options)]
         return ort.InferenceSession(graph, options, providers, enable_fallback=0)
+
+
+def apply(settings: Settings, options: Any) -> None:
+    for key, value in settings.options:
+        if key == LEVEL:
+            options.graph_optimization_level = getattr(_LEVELS, LEVELS[value])
+        elif key == DETERMINISTIC:
+            options.use_deterministic_compute = value == "1"
+        else:
+            options.add_session_config_entry(key, value)
+    for path in settings.libraries:
+        options.register_custom_ops_library(path)
+
+
+@contextmanager
+def fresh_seed() -> Iterator[None]:
+    """Make a session of random operators within this, or it replays the numbers of the others.
+
+    ORT seeds each from one number for the whole process, and from the node's place in its graph.
+    """
+    with _SEEDING:
+        ort.set_seed(secrets.randbits(31))
+        yield
 
 
 @functools.cache

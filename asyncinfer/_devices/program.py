@@ -19,7 +19,9 @@ def run_slice(
     stage.run(values, options)
     for name, output, shape, axis, start in part.pieces:
         band = to_host(values[name])
+        size, axis = shape[axis], axis % band.ndim
         if output not in values:
+            shape = (*band.shape[:axis], size, *band.shape[axis + 1 :])
             values[output] = allocate(output, band.dtype, shape)
         values[output][(slice(None),) * axis + (slice(start, start + band.shape[axis]),)] = band
     return [values.pop(name, None) for name in part.frees]

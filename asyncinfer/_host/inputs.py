@@ -210,7 +210,7 @@ def _check_shape(spec: TensorSpec, shape: Shape) -> None:
         )
 
     wanted = spec.shape or ()
-    if spec.shape is None or fits(shape) or (not wanted and shape == (1,)):
+    if not wanted or fits(shape):  # ORT takes any shape for one declared as [].
         return
     hint = ""
     if fits((1, *shape)):

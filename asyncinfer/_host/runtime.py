@@ -11,7 +11,7 @@ from threading import get_ident
 from typing import Any, Self, cast
 
 from .._transport import board, children
-from .._vocabulary import limits, messages, now_ms
+from .._vocabulary import limits, messages, now_ms, settings
 from .._vocabulary.errors import ClosedError, UsageError
 from .._vocabulary.plan import DEFAULT_SLICE_MS, Plan, TensorSpec
 from .._vocabulary.records import Mode, Statistics, Status
@@ -80,8 +80,6 @@ class Runtime:
             raise UsageError(
                 f"device must be like 'auto', 'cpu', 'cuda:0' or 'webgpu', not {device!r}"
             )
-        if provider_options and device == "auto":
-            raise UsageError("provider_options belong to one provider, so name the device too")
         if model is None and load_options:
             raise UsageError(f"{list(load_options)} are options of load(), but there is no model")
         if unknown := load_options.keys() - (self._describe.__kwdefaults__ or ()):
@@ -105,7 +103,7 @@ class Runtime:
             timeout_s = positive("hang_timeout_s", hang_timeout_s)
             config = messages.Configure(
                 device=device,
-                provider_options={str(k): str(v) for k, v in (provider_options or {}).items()},
+                provider_options=settings.provider_options(provider_options or {}, device),
                 threads=None if threads is None else _count("threads", threads),
                 fps=None if fps is None else positive("fps", fps),
                 budget_ms=None if budget_ms is None else positive("budget_ms", budget_ms),
@@ -135,6 +133,8 @@ class Runtime:
         example: Any = None,
         outputs: Sequence[str] | None = None,
         max_batch: int | None = None,
+        session_options: Mapping[str, Any] | None = None,
+        custom_ops: Sequence[str | os.PathLike[str]] = (),
     ) -> Model:
         """Start loading a model, and return at once. All models share the frame budget.
 
@@ -144,9 +144,17 @@ class Runtime:
             outputs: The tensors to give, by name, inner ones too. Results are then dicts.
             max_batch: Run waiting jobs together, up to this many rows. Only for models whose rows,
                 along the first axis, do not affect each other.
+            session_options: ONNX Runtime's session settings, by key.
+            custom_ops: The paths of operator libraries.
         """
         loaded = self._describe(
-            model, slice_ms=slice_ms, example=example, outputs=outputs, max_batch=max_batch
+            model,
+            slice_ms=slice_ms,
+            example=example,
+            outputs=outputs,
+            max_batch=max_batch,
+            session_options=session_options,
+            custom_ops=custom_ops,
         )
         self._dispatcher.add(loaded)
         self._first = self._first or loaded
@@ -321,6 +329,8 @@ class Runtime:
         example: Any = None,
         outputs: Sequence[str] | None = None,
         max_batch: int | None = None,
+        session_options: Mapping[str, Any] | None = None,
+        custom_ops: Sequence[str | os.PathLike[str]] = (),
     ) -> Model:
         self._check()
         number, content = self._dispatcher.next_number(), None
@@ -345,6 +355,10 @@ class Runtime:
             else positive("slice_ms", slice_ms, or_zero=True),
             outputs=None if names is None else tuple(dict.fromkeys(map(str, names))),
             max_batch=None if max_batch is None else _count("max_batch", max_batch),
+            settings=settings.Settings(
+                settings.session_options({} if session_options is None else session_options),
+                _libraries(custom_ops),
+            ),
             awaits_example=example is not None,
         )
         model = Model(self._dispatcher, load, example)
@@ -389,6 +403,14 @@ def _count(name: str, value: Any) -> int:
     if positive(name, value) != int(value):
         raise UsageError(f"{name} must be a whole number, not {value!r}")
     return int(value)
+
+
+def _libraries(paths: Any) -> tuple[str, ...]:
+    paths = [paths] if isinstance(paths, str | os.PathLike) else paths or ()
+    try:
+        return tuple(dict.fromkeys(map(_absolute, paths)))
+    except TypeError:
+        raise UsageError(f"custom_ops is a list of libraries' paths, not {paths!r}") from None
 
 
 def _absolute(path: str | os.PathLike[str]) -> str:

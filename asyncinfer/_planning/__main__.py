@@ -48,11 +48,13 @@ class Service:
         config, memory = self._config, self._channel.peer_memory
         assert config.threads
         entry = self._cache.open(Path(request.folder))
-        bench = Bench(self._device, entry.folder, config.threads)
-        planner = Planner(entry, request.load.slice_ms, config.most_slices, bench, self._report)
+        bench = Bench(self._device, entry.folder, config.threads, request.load.settings)
+        planner = Planner(
+            self._cache, entry, request.load.slice_ms, config.most_slices, bench, self._report
+        )
         feeds = request.feeds and {n: tensors.unpack(p, memory) for n, p in request.feeds.items()}
         plans = planner.plan(feeds, request.whole_ms)
-        self._cache.store_plans(entry, plans, planner.split.weights if planner.split else [])
+        self._cache.store_plans(entry, plans, planner.files)
         return plans
 
     def _report(self, name: str, progress: float) -> None:

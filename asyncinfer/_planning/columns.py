@@ -1,88 +1,197 @@
-"""Splitting a product of few rows and large weights into blocks of columns."""
+"""Computing a product of few rows and large weights in blocks of columns.
 
-import tempfile
+Blocks depend on the weights alone. So they serve inputs of any shape, and every plan shares the
+one copy of them that lies in the cache.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 import xxhash
 from onnx import NodeProto, helper, numpy_helper
 
-from .bands import Banded, Builder, Layout, even_bounds
-from .graph import Graph, attribute
+from .._vocabulary.plan import Piece
+from .bands import Builder, fresh_name
+from .cache import Cache, Entry
+from .graph import Graph, attribute, reads
+from .rounding import Rounding
+from .splitting import BAND_SHARE, OVERSIZE
 from .survey import Bench, Survey, produced_by
+from .trial import agree, made_up
 
-_PANEL = 16  # Kernels work on this many columns at a time.
+_PER_COLUMN = {
+    "MatMul": (1,),
+    "FusedMatMul": (1,),
+    "Gemm": (1, 2),
+    "FusedGemm": (1, 2),
+    "MatMulInteger": (1, 3),
+    "MatMulIntegerToFloat": (1, 3, 5, 6),
+    "DynamicQuantizeMatMul": (1, 2, 3, 4),
+    "QLinearMatMul": (3, 4, 5),
+    "MatMulNBits": (1, 2, 3, 5),
+}
+"""Which inputs are the weights, and their scales, zero points and bias."""
+_BLOCK_WEIGHTS = 1 << 19
+_PANEL = 256  # Columns. A multiple of what any kernel takes at once, and enough for many threads.
+_LEAST_BAND_ROWS = 16  # Each band of rows reads all the weights, which fewer do not repay.
+_TRIAL_ROWS = 1, 2, 7, 35  # Kernels are chosen by the number of rows.
 
 
-def can_split(node: NodeProto, graph: Graph) -> bool:
-    weights = [name for name in node.input[1:] if name]
-    return (
-        node.op_type in ("MatMul", "Gemm", "FusedGemm")
-        and all(name in graph.constants and name not in graph.inputs for name in weights)
-        and len(graph.constants[weights[0]].dims) == 2
+class Blocked(NamedTuple):
+    graph: Graph
+    joins: list[NodeProto]
+    """For each product, the Concat that puts its blocks together."""
+    files: list[Path]
+
+
+def split_products(
+    graph: Graph, survey: Survey, slice_ms: float, bench: Bench, cache: Cache, entry: Entry
+) -> Blocked | None:
+    rounding, nodes = Rounding(graph, survey, bench), list[NodeProto]()
+    joins, files = [], set[Path]()
+    for node, cost_ms in zip(graph.nodes, survey.costs_ms, strict=True):
+        replacement = [node]
+        if cost_ms > slice_ms * OVERSIZE and _can_split(node, graph):
+            rows = math.prod(survey.shapes[node.output[0]][:-1])
+            has_few_rows = rows < _LEAST_BAND_ROWS * cost_ms / (slice_ms * BAND_SHARE)
+            # Whatever ORT or the disk refuses, the node can stay as it is.
+            with suppress(Exception):
+                product = _Product(node, graph, survey, bench)
+                is_worth_it = has_few_rows and len(product.bounds) > 2
+                if is_worth_it and rounding.survives_splitting(node) and product.load(cache, entry):
+                    replacement = product.nodes(node.input[0], node.output[0])
+                    joins.append(replacement[-1])
+                    files.update(product.files)
+        nodes += replacement
+    return Blocked(graph.rewritten(nodes, graph.outputs), joins, sorted(files)) if joins else None
+
+
+def in_pieces(blocked: Blocked, survey: Survey) -> tuple[Graph, Survey, list[Piece]]:
+    """Have the blocks of an output copied into place one by one, since joining them takes long."""
+    graph, pieces = blocked.graph, []
+    joins = {join.output[0]: join for join in blocked.joins}
+    read = {name for node in graph.nodes for name in reads(node)}
+    outputs = []
+    for output in graph.outputs:
+        if output not in joins or output in read:
+            outputs.append(output)
+            continue
+        start = 0
+        for name in joins[output].input:
+            outputs.append(name)
+            pieces.append(Piece(name, output, survey.shapes[output], -1, start))
+            start += survey.shapes[name][-1]
+    costs_ms = {tuple(n.output): ms for n, ms in zip(graph.nodes, survey.costs_ms, strict=True)}
+    graph = graph.rewritten(graph.nodes, outputs)
+    return graph, replace(survey, costs_ms=[costs_ms[tuple(n.output)] for n in graph.nodes]), pieces
+
+
+def _weights_of(node: NodeProto) -> list[str]:
+    return [name for i, name in enumerate(node.input) if name and i in _PER_COLUMN[node.op_type]]
+
+
+def _can_split(node: NodeProto, graph: Graph) -> bool:
+    if node.op_type not in _PER_COLUMN or attribute(node, "transA"):
+        return False
+    weights = _weights_of(node)
+    are_fixed = all(name in graph.constants and name not in graph.inputs for name in weights)
+    return are_fixed and (
+        node.op_type == "MatMulNBits" or len(graph.constants[weights[0]].dims) == 2
     )
 
 
-class ColumnBlocks:
-    """The blocks lie beside the model's own weights, pre-packed like them, for any plan to use."""
+class _Product:
+    def __init__(self, node: NodeProto, graph: Graph, survey: Survey, bench: Bench) -> None:
+        self._node, self._graph, self._survey, self._bench = node, graph, survey, bench
+        self._columns = columns = survey.shapes[node.output[0]][-1]
+        depth = survey.shapes[node.input[0]][-1]
+        width = _PANEL * math.ceil(_BLOCK_WEIGHTS / depth / _PANEL)
+        self.bounds = [*range(0, columns, width), columns]
+        self.files: list[Path] = []
+        # One scale or zero point may serve all columns.
+        self._parted = [n for n in _weights_of(node) if math.prod(survey.shapes[n]) > 1]
+        identity = node.op_type, self._parted, list(node.attribute), self.bounds
+        self._key = f"blocks-{xxhash.xxh3_64_hexdigest(repr(identity).encode())}"
 
-    def __init__(self, node: NodeProto, count: int, graph: Graph, survey: Survey, bench: Bench):
-        self._node = node
-        self._layout = Layout(len(survey.shapes[node.output[0]]) - 1)
-        columns = survey.shapes[node.output[0]][-1]
-        panels = even_bounds(-(-columns // _PANEL), count)
-        self._bounds = [min(columns, bound * _PANEL) for bound in panels]
-        self._key = f"blocks-{xxhash.xxh3_64_hexdigest(repr((node.output[0], panels)).encode())}"
-        self._axes = {
-            name: axis
-            for position, name in enumerate(node.input[1:])
-            for axis in [0 if position == 0 and attribute(node, "transB") else -1]
-            if name and survey.shapes[name] and survey.shapes[name][axis] == columns
-        }
-        index = bench.folder / f"{self._key}.onnx"
-        if not index.exists():
-            self._save(index, graph, survey, bench)
-        saved = onnx.load(index, load_external_data=False).graph.initializer
-        blocks = {tensor.name: tensor for tensor in saved if tensor.name.startswith(self._key)}
-        graph.constants |= blocks
-        places = (item for tensor in blocks.values() for item in tensor.external_data)
-        self.files = list({bench.folder / item.value for item in places if item.key == "location"})
+    def load(self, cache: Cache, entry: Entry) -> bool:
+        """Add the blocks to the graph's constants, and say whether they give the same answers."""
+        folder = entry.folder / self._key
+        if not folder.exists():
+            nbytes = sum(self._read(name).nbytes for name in self._parted)
+            cache.add(entry, self._key, nbytes, self._save)
+        for tensor in onnx.load(folder / "blocks.onnx", load_external_data=False).graph.initializer:
+            if tensor.name.startswith(self._key):
+                self._graph.constants[tensor.name] = tensor
+                for item in tensor.external_data:
+                    if item.key == "location":
+                        item.value = f"{self._key}/{item.value}"
+        self.files = list(folder.iterdir())
+        if not (is_sound := self._agrees()):
+            cache.space.remove(folder)
+        return is_sound
 
-    def apply(self, builder: Builder) -> None:
-        source, *weights = self._node.input
-        builder.whole(source)
-        bands = [
-            builder.copy(self._node, [source, *(self._block(name, start) for name in weights)])[0]
-            for start in self._bounds[:-1]
-        ]
-        builder.banded[self._node.output[0]] = Banded(self._layout, self._bounds, bands)
+    def nodes(self, source: str, target: str) -> list[NodeProto]:
+        builder, blocks = Builder(self._graph, self._survey.shapes), []
+        for start, stop in pairwise(self.bounds):
+            others = (self._block(name, start) for name in self._node.input[1:])
+            size = {"N": stop - start} if self._node.op_type == "MatMulNBits" else {}
+            blocks += builder.copy(self._node, [source, *others], **size)
+        axis = -1 if self._graph.opset > 10 else len(self._survey.shapes[self._node.output[0]]) - 1
+        return [*builder.nodes, helper.make_node("Concat", blocks, [target], axis=axis)]
 
     def _block(self, name: str, start: int) -> str:
-        return f"{self._key}:{name}:{start}" if name in self._axes else name
+        return f"{self._key}:{name}:{start}" if name in self._parted else name
 
-    def _save(self, index: Path, graph: Graph, survey: Survey, bench: Bench) -> None:
-        for name, axis in self._axes.items():
-            whole = _read(graph.constants[name], bench.folder)
-            for start, stop in pairwise(self._bounds):
+    def _agrees(self) -> bool:
+        node, survey, source = NodeProto(), self._survey, fresh_name()
+        node.CopyFrom(self._node)
+        given, node.input[0] = node.input[0], source  # A model's input may have a fixed shape.
+        element = survey.types[given].tensor_type.elem_type
+        types = survey.types | {source: helper.make_tensor_type_proto(element, None)}
+        others = {n: made_up(n, survey) for n in node.input[1:] if n in survey.types}
+        *outer, depth = survey.shapes[given]
+        shapes = [(*[1] * (len(outer) - 1), rows, depth) for rows in _TRIAL_ROWS]
+        trials = [others | {source: made_up(given, survey, shape)} for shape in shapes]
+        blocks = self.nodes(source, node.output[0])
+        return agree([node], blocks, node.output, trials, self._graph, types, self._bench)
+
+    def _save(self, folder: Path) -> None:
+        """Through ORT, which packs them as it does the model's own weights."""
+        constants, node, bench = dict(self._graph.constants), self._node, self._bench
+        for name in self._parted:
+            take = self._taker(name)
+            for start, stop in pairwise(self.bounds):
                 block = self._block(name, start)
-                graph.constants[block] = numpy_helper.from_array(
-                    whole.take(range(start, stop), axis), block
-                )
-        builder = Builder(graph, survey.shapes)
-        self.apply(builder)
-        model = graph.extract(builder.nodes, produced_by(builder.nodes), survey.types)
-        with tempfile.TemporaryDirectory(dir=bench.folder) as staged:
-            bench.device.save(model, bench.folder, Path(staged, index.name), optimise=False)
-            for file in (*Path(staged).glob("*.weights"), Path(staged, index.name)):
-                file.replace(bench.folder / file.name)
+                constants[block] = numpy_helper.from_array(take(start, stop), block)
+        shared = {name for name in node.input if name in constants}.difference(self._parted)
+        constants |= {name: numpy_helper.from_array(self._read(name), name) for name in shared}
+        nodes = self.nodes(node.input[0], node.output[0])[:-1]
+        graph = self._graph.with_constants(constants)
+        model = graph.extract(nodes, produced_by(nodes), self._survey.types)
+        folder.mkdir()
+        bench.device.save(model, folder, folder / "blocks.onnx", bench.settings, optimise=False)
 
+    def _taker(self, name: str) -> Callable[[int, int], np.ndarray]:
+        whole, node = self._read(name), self._node
+        if node.op_type == "MatMulNBits":  # Each column's numbers lie together, in any shape.
+            columns = whole.reshape(self._columns, -1)
+            return lambda start, stop: columns[start:stop].reshape(-1, *whole.shape[1:])
+        if name == self._parted[0] and attribute(node, "transB"):
+            return lambda start, stop: whole[start:stop]
+        return lambda start, stop: whole[..., start:stop]
 
-def _read(tensor: onnx.TensorProto, folder: Path) -> np.ndarray:
-    if tensor.data_location != onnx.TensorProto.EXTERNAL:
-        return numpy_helper.to_array(tensor)
-    where = {item.key: item.value for item in tensor.external_data}
-    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    offset = int(where.get("offset", 0))
-    return np.memmap(folder / where["location"], dtype, "r", offset, tuple(tensor.dims))
+    def _read(self, name: str) -> np.ndarray:
+        tensor = self._graph.constants[name]
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            return numpy_helper.to_array(tensor)
+        where = {item.key: item.value for item in tensor.external_data}
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        path, offset = self._bench.folder / where["location"], int(where.get("offset", 0))
+        return np.memmap(path, dtype, "r", offset, tuple(tensor.dims))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .graph import Graph, reads
-from .rules import ELEMENTWISE, PRODUCTS, ROWWISE, WINDOWED
+from .rules import BLOCKED, ELEMENTWISE, PRODUCTS, ROWWISE, WINDOWED
 
 _SHAPED_BY_SHAPES = ELEMENTWISE | PRODUCTS | ROWWISE | WINDOWED | frozenset({
     "Concat", "Transpose", "Gather", "GatherElements", "GatherND", "ScatterND", "Einsum",
@@ -12,12 +12,24 @@ _SHAPED_BY_SHAPES = ELEMENTWISE | PRODUCTS | ROWWISE | WINDOWED | frozenset({
     "ReorderInput", "ReorderOutput", "Attention", "MultiHeadAttention", "CumSum", "Trilu",
     "EmbedLayerNormalization", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "ArgMax",
     "Flatten", "Identity", "Shape", "Size", "RandomNormalLike", "RandomUniformLike", "LSTM", "GRU",
+    "RNN", "ArgMin", "Acos", "Asin", "Atan", "Tan", "Sinh", "Cosh", "Softsign", "Mean", "Mod",
+    "Xor", "GreaterOrEqual", "LessOrEqual", "IsInf", "ThresholdedRelu", "Shrink", "Hardmax",
+    "CastLike", "Dropout", "ScatterElements", "LpNormalization", "LpPool", "GlobalLpPool",
+    "RotaryEmbedding", "GatherBlockQuantized", "BiasSoftmax", "QAttention", "QGemm",
+    "QEmbedLayerNormalization", "DynamicQuantizeLSTM", "QLinearAveragePool", "QLinearConcat",
+    "QLinearGlobalAveragePool", "QLinearLeakyRelu", "QLinearSoftmax", "QLinearWhere",
+    "ArrayFeatureExtractor", "Binarizer", "Imputer", "LabelEncoder", "LinearClassifier",
+    "LinearRegressor", "Normalizer", "OneHotEncoder", "Scaler", "SVMClassifier", "SVMRegressor",
+    "TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor",
 })  # fmt: skip
 _SHAPED_BY_LATER_INPUTS = frozenset({
     "Reshape", "Squeeze", "Unsqueeze", "Expand", "Slice", "Split", "Tile", "Pad", "Resize",
     "Upsample", "TopK", "ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2",
-    "ReduceProd",
+    "ReduceProd", "ReduceL1", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare", "OneHot",
+    "DFT", "STFT",
 })  # fmt: skip
+
+_KNOWN_DOMAINS = "", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.ms.internal.nhwc", BLOCKED
 
 
 class Dataflow(NamedTuple):
@@ -32,7 +44,9 @@ def trace(graph: Graph) -> Dataflow:
     from_data, unsteady = set(graph.inputs), set(graph.inputs) & set(graph.constants)
     for node in graph.nodes:
         names = reads(node)
-        if node.op_type in _SHAPED_BY_SHAPES:
+        if node.domain not in _KNOWN_DOMAINS:  # A custom operator may have any name.
+            deciding = names
+        elif node.op_type in _SHAPED_BY_SHAPES:
             deciding = []
         else:
             deciding = names[1:] if node.op_type in _SHAPED_BY_LATER_INPUTS else names

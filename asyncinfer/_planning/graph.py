@@ -31,12 +31,18 @@ class Graph:
         self.copied = {node.input[0] for node in graph.node if node.op_type in _COPIES}
         """Values that even the whole model moves between host and device."""
         self.nodes = _without_copies(list(graph.node), self.outputs)
-        self.opset = max(o.version for o in model.opset_import if o.domain in ("", "ai.onnx"))
+        versions = (o.version for o in model.opset_import if o.domain in ("", "ai.onnx"))
+        self.opset = max(versions, default=0)
 
     def rewritten(self, nodes: list[NodeProto], outputs: list[str]) -> Self:
         """The same inputs and constants, with the nodes that `outputs` need, depth first."""
         other = copy.copy(self)
         other.nodes, other.outputs = needed_for(nodes, outputs), outputs
+        return other
+
+    def with_constants(self, constants: dict[str, Any]) -> Self:
+        other = copy.copy(self)
+        other.constants = constants
         return other
 
     def extract(

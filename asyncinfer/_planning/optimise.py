@@ -2,6 +2,7 @@
 
 import secrets
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,67 +13,73 @@ from .._devices.device import explain
 from .._vocabulary.errors import ModelError
 from .._vocabulary.messages import Load
 from .._vocabulary.plan import Signature, TensorSpec
-from . import source
-from .cache import Cache, Entry, digest
-from .graph import all_nodes
+from .cache import Cache, Entry
+from .dataflow import trace
+from .graph import Graph
+from .source import Source
+
+_Save = Callable[[Source, Device, Path], tuple[str, Any]]
+"""Writes the model into a folder. Gives the name of its graph, and a session of it."""
 
 
 def optimise(load: Load, device: Device, cache: Cache) -> Path:
     """Publish a cache entry for the model, and give its folder."""
-    path = Path(load.path)
-    key = cache.key(load)
-    model = source.read(load)
-    files = source.data_files(model, load) if model else set()
-    sources = {name: digest(path.parent / name) for name in files}
-    graph: bytes | Path = path
-    if model and load.outputs:
-        source.choose_outputs(model, load, load.outputs)
-        graph = model.SerializeToString()
-    seeded = model is not None and any(
-        attribute.name == "seed" for node in all_nodes(model) for attribute in node.attribute
-    )
-    values = [*model.graph.input, *model.graph.output] if model else []
-    ranked = {value.name for value in values if value.type.tensor_type.HasField("shape")}
-    reason = None if model else "it is in ORT format, whose graph cannot be edited"
-    del model, values
-
-    def save_optimised(folder: Path) -> tuple[str, Any]:
-        session = device.save(graph, path.parent, folder / "model.onnx", optimise=True)
-        device.surveyor.session(folder / "model.onnx", folder, 1)
-        return "model.onnx", session
-
-    def save_original(folder: Path) -> tuple[str, Any]:
-        name = secrets.token_hex(8) + (".ort" if _is_ort_format(path) else ".onnx")
-        for file in files:
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path.parent / file, folder / file)
-        (folder / name).write_bytes(graph if isinstance(graph, bytes) else path.read_bytes())
-        return name, device.session(folder / name, folder, 1, raw=True)
+    source = Source(load)
+    name = cache.name(load, source.content, source.digests)
+    if load.folder and name != Path(load.folder).name:
+        raise ModelError(
+            f"{load.label} has changed since it was loaded, and the cache no longer has what it "
+            "was then; load it again"
+        )
+    reason = "it is in ORT format, whose graph cannot be edited" if source.is_ort_format else None
+    saves: list[_Save] = [_save_original] if reason else [_save_optimised, _save_original]
 
     # A full disk and a graph that ORT cannot save look alike, so try each place with each form.
     failure: Exception = OSError("there is no folder to write to")
-    for save in (save_original,) if reason else (save_optimised, save_original):
-        for root in cache.roots():
+    for save in saves:
+        for root in cache.space.places_to_build(source.nbytes):
             try:
-                with cache.staging(root) as folder:
-                    name, session = save(folder)
-                    signature = _signature(session, ranked)
-                    del session
-                    if cache.key(load) != key:
-                        raise ModelError(f"{load.label} changed while it was being loaded")
-                    draft = Entry(folder, name, signature, reason, seeded, secrets.token_hex(8))
-                    return cache.publish(draft, key, sources)
-            except ModelError:
-                raise
+                with cache.space.staging(root) as staged:
+                    (folder := staged / name).mkdir()
+                    draft = _draft(source, folder, *save(source, device, folder), reason)
+                    source.check_unchanged()
+                    # An entry that was evicted while in use would only evict another in turn.
+                    return cache.publish(draft, name, source.digests, lasting=not load.folder)
             except Exception as error:
+                source.check_unchanged()
                 failure = error
         reason = f"ONNX Runtime cannot reload its own optimised graph ({explain(failure)})"
-    raise ModelError(f"ONNX Runtime cannot load {load.label}: {explain(failure)}")
+    hint = "; name its library in custom_ops=" * ("not a registered function/op" in str(failure))
+    raise ModelError(f"ONNX Runtime cannot load {load.label}: {explain(failure)}{hint}")
 
 
-def _is_ort_format(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(8)[4:] == b"ORTM"
+def load_graph(path: Path) -> Graph:
+    return Graph(onnx.load_model_from_string(path.read_bytes()))
+
+
+def _save_optimised(source: Source, device: Device, folder: Path) -> tuple[str, Any]:
+    target, settings = folder / "model.onnx", source.load.settings
+    session = device.save(source.graph, source.folder, target, settings, optimise=True)
+    device.surveyor.session(target, folder, 1, settings)
+    return target.name, session
+
+
+def _save_original(source: Source, device: Device, folder: Path) -> tuple[str, Any]:
+    name = secrets.token_hex(8) + (".ort" if source.is_ort_format else ".onnx")
+    for path in source.files:
+        (copy := folder / path.relative_to(source.folder)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+    (folder / name).write_bytes(source.graph)
+    return name, device.session(folder / name, folder, 1, source.load.settings, raw=True)
+
+
+def _draft(source: Source, folder: Path, name: str, session: Any, reason: str | None) -> Entry:
+    is_steady = False
+    if not source.is_ort_format:
+        graph = load_graph(folder / name)
+        is_steady = trace(graph).unsteady.isdisjoint(graph.outputs)
+    signature, token = _signature(session, source.ranked), secrets.token_hex(8)
+    return Entry(folder, name, signature, reason, source.is_random, source.seeded, is_steady, token)
 
 
 def _signature(session: Any, ranked: set[str]) -> Signature:
@@ -86,7 +93,3 @@ def _signature(session: Any, ranked: set[str]) -> Signature:
     defaults = [spec(arg, True) for arg in session.get_overridable_initializers()]
     inputs = [*map(spec, session.get_inputs()), *defaults]
     return Signature(tuple(inputs), tuple(dict.fromkeys(map(spec, session.get_outputs()))))
-
-
-def load_graph(entry: Entry) -> onnx.ModelProto:
-    return onnx.load_model_from_string((entry.folder / entry.graph).read_bytes())

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,14 @@ import numpy as np
 from .._devices import Stage
 from .._devices.program import made_up_feeds, run_slice
 from .._vocabulary.plan import Piece, Plan, Slice
-from .cache import Entry, StoredPlan
+from .cache import Cache, Entry, StoredPlan
+from .columns import in_pieces, split_products
 from .compare import same
 from .cutting import cut
 from .dataflow import trace
 from .graph import Graph
 from .optimise import load_graph
-from .splitting import OVERSIZE, Split, split
+from .splitting import OVERSIZE, split
 from .survey import Bench, Survey, survey
 
 Report = Callable[[str, float], None]
@@ -38,12 +40,19 @@ class Planner:
     _correction: float
 
     def __init__(
-        self, entry: Entry, slice_ms: float, most_slices: int, bench: Bench, report: Report
+        self,
+        cache: Cache,
+        entry: Entry,
+        slice_ms: float,
+        most_slices: int,
+        bench: Bench,
+        report: Report,
     ) -> None:
         self._entry, self._slice_ms, self._most_slices = entry, slice_ms, most_slices
-        self._bench, self._report = bench, report
+        self._cache, self._bench, self._report = cache, bench, report
         self._outputs = [spec.name for spec in entry.signature.outputs]
-        self.split: Split | None = None
+        self.files: list[Path] = []
+        """Weights that the plans need, besides the model's own."""
 
     def plan(self, feeds: dict[str, Any] | None, seen_ms: float | None) -> list[StoredPlan]:
         """Give a plan for any shape, one for these shapes alone, or both.
@@ -60,7 +69,7 @@ class Planner:
         if self._entry.seeded:
             reason = "its random operators have a seed, and their sequence lives in one session"
         if reason is None:
-            graph = Graph(load_graph(self._entry))
+            graph = load_graph(self._entry.folder / self._entry.graph)
             if graph.nodes:
                 self._base = replace(self._base, is_steady=not trace(graph).unsteady)
                 return self._cut(graph)
@@ -69,10 +78,7 @@ class Planner:
 
     def _run_whole(self, feeds: dict[str, Any] | None) -> float:
         entry, bench = self._entry, self._bench
-        path, raw = entry.folder / entry.graph, entry.reason is not None
-        whole = Stage(
-            bench.device, bench.device.session(path, entry.folder, bench.threads, raw=raw)
-        )
+        whole = bench.stage(entry.folder / entry.graph, raw=entry.reason is not None)
         shapes: Any = {
             spec.name: spec.shape for spec in entry.signature.inputs if not spec.optional
         }
@@ -95,21 +101,33 @@ class Planner:
 
     def _cut(self, graph: Graph) -> list[StoredPlan]:
         facts, scale = self._survey(graph, "timing nodes", 0.05, 0.3)
-        plans = []
         if self._slice_ms and not self._bench.device.cuts_first:
-            progress = self._progress("splitting nodes", 0.3, 0.5)
-            self.split = split(graph, facts, self._longest_ms, self._bench, progress)
-        if self.split:
-            try:
-                banded, _ = self._survey(self.split.graph, "timing bands", 0.5, 0.8, scale)
-                plan, graphs = self._checked(self.split.graph, banded, self.split.pieces)
-                plans.append(StoredPlan(replace(plan, split_nodes=self.split.nodes), graphs))
-            except Exception:
-                self.split = None  # Long nodes are still better than no cuts.
-        if not plans or not all(
-            s.is_static and not s.optional for s in self._entry.signature.inputs
-        ):
-            plans.append(self._checked(graph, facts, []))
+            with suppress(Exception):  # Long nodes are still better than no cuts.
+                return self._with_split_nodes(graph, facts, scale)
+        return [self._checked(graph, facts, [])]
+
+    def _with_split_nodes(self, graph: Graph, facts: Survey, scale: float) -> list[StoredPlan]:
+        bench, longest_ms, plans = self._bench, self._longest_ms, []
+        self._report("splitting nodes", 0.3)
+        blocked = split_products(graph, facts, longest_ms, bench, self._cache, self._entry)
+        products = len(blocked.joins) if blocked else 0
+        if blocked:
+            graph, self.files = blocked.graph, blocked.files
+            facts, _ = self._survey(graph, "timing blocks", 0.3, 0.4, scale)
+        progress = self._progress("splitting nodes", 0.4, 0.5)
+        if banded := split(graph, facts, longest_ms, bench, progress):
+            with suppress(Exception):
+                timed, _ = self._survey(banded.graph, "timing bands", 0.5, 0.8, scale)
+                plan, graphs = self._checked(banded.graph, timed, banded.pieces)
+                plan = replace(plan, split_nodes=products + banded.nodes, has_bands=True)
+                plans.append(StoredPlan(plan, graphs))
+        inputs = self._entry.signature.inputs
+        if not plans or not all(spec.is_static and not spec.optional for spec in inputs):
+            pieces: list[Piece] = []
+            if blocked and not bench.device.is_gpu:
+                graph, facts, pieces = in_pieces(blocked, facts)
+            plan, graphs = self._checked(graph, facts, pieces)
+            plans.append(StoredPlan(replace(plan, split_nodes=products), graphs))
         return plans
 
     @property
@@ -120,7 +138,8 @@ class Planner:
     def _survey(
         self, graph: Graph, step: str, start: float, stop: float, scale: float | None = None
     ) -> tuple[Survey, float]:
-        bench = Bench(self._bench.device.surveyor, self._bench.folder, self._bench.threads)
+        own = self._bench
+        bench = Bench(own.device.surveyor, own.folder, own.threads, own.settings)
         facts = survey(graph, self._feeds, bench, self._progress(step, start, stop))
         # A node that runs again and again has its weights in the cache, and looks too cheap.
         scale = scale or self._base.whole_ms / sum(facts.costs_ms)

@@ -1,6 +1,7 @@
 """Reading the user's file, and saying what is wrong with it."""
 
 import difflib
+import os
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 
@@ -10,8 +11,13 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from .._vocabulary.errors import ModelError
 from .._vocabulary.limits import MAX_NODES
 from .._vocabulary.messages import Load
+from .cache import digest, read_file
 from .graph import all_graphs, all_nodes, needed_for
 
+_RANDOM = (
+    "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial",
+    "Bernoulli", "Dropout",
+)  # fmt: skip
 _EXPORT = "export it to ONNX first"
 _MAGIC = [
     (0, b"version https://git-lfs", "a Git LFS pointer, not the model; run `git lfs pull`"),
@@ -26,9 +32,58 @@ _MAGIC = [
 ]
 
 
-def read(load: Load) -> onnx.ModelProto | None:
-    """Parse a model without its external weights. Gives None for ORT's own format."""
-    data = Path(load.path).read_bytes()
+class Source:
+    """A model as it was at one moment.
+
+    Its own file is read once, so what is hashed is what ORT gets. ORT reads external weights for
+    itself, so links to them are resolved once, and they are checked again when it has finished.
+    """
+
+    def __init__(self, load: Load) -> None:
+        self.load = load
+        self.content: bytes = read_file(load.path, load.label, Path.read_bytes)
+        model = _parse(self.content, load)
+        self.is_ort_format = model is None
+        paths = _data_files(model, load) if model else {}
+        self.files = {path: _state(path) for path in paths.values()}
+        self.digests = {name: self.files[path][0] for name, path in paths.items()}
+        self.nbytes = len(self.content) + sum(map(os.path.getsize, self.files))
+        folders = [path.parent for path in self.files] or [Path(load.path).parent]
+        self.folder = Path(os.path.commonpath(folders))
+        self.graph = self.content
+        """What to give ORT, whose external weights are named from `folder`."""
+        self.ranked: set[str] = set()
+        if model is None:  # To take a model for random or seeded in error does no harm.
+            self.is_random = any(name.encode() in self.content for name in _RANDOM)
+            self.seeded = self.is_random and b"seed" in self.content
+            return
+        moved = {name: path.relative_to(self.folder).as_posix() for name, path in paths.items()}
+        for item in _locations(model):
+            item.value = moved[item.value]
+        if load.outputs:
+            _choose_outputs(model, load, load.outputs)
+        if load.outputs or any(old != new for old, new in moved.items()):
+            self.graph = model.SerializeToString()
+        nodes = list(all_nodes(model))
+        self.is_random = any(node.op_type in _RANDOM for node in nodes)
+        self.seeded = any(item.name == "seed" for node in nodes for item in node.attribute)
+        values = *model.graph.input, *model.graph.output
+        self.ranked = {value.name for value in values if value.type.tensor_type.HasField("shape")}
+
+    def check_unchanged(self) -> None:
+        for path, state in self.files.items():
+            if not path.is_file() or _state(path) != state:
+                raise ModelError(f"{self.load.label} changed while it was being loaded")
+
+
+def _state(path: Path) -> tuple[str, int, int]:
+    """The time shows a file that was changed and changed back."""
+    status = path.stat()
+    return digest(path), status.st_ino, status.st_ctime_ns
+
+
+def _parse(data: bytes, load: Load) -> onnx.ModelProto | None:
+    """Without its external weights. Gives None for ORT's own format."""
     if not data:
         raise ModelError(f"{load.label} is empty")
     if data[4:8] == b"ORTM":
@@ -51,32 +106,32 @@ def read(load: Load) -> onnx.ModelProto | None:
     return model
 
 
-def data_files(model: onnx.ModelProto, load: Load) -> set[str]:
-    """The external weights files, checked to exist and to lie in the model's folder."""
+def _data_files(model: onnx.ModelProto, load: Load) -> dict[str, Path]:
+    """Where the external weights really lie, checked to exist and to be in the model's folder."""
     path = Path(load.path)
     # Download caches link both model and weights into one other folder.
     homes = path.parent.resolve(), path.resolve().parent
-    names = {
-        item.value
-        for tensor in _tensors(model)
-        if tensor.data_location == onnx.TensorProto.EXTERNAL
-        for item in tensor.external_data
-        if item.key == "location"
-    }
-    for name in names:
+    names = {item.value for item in _locations(model)}
+    files = {name: (path.parent / name).resolve() for name in names}
+    for name, file in files.items():
         spelt = PureWindowsPath(name)  # It understands both kinds of separator.
-        inside = not spelt.anchor and ".." not in spelt.parts
-        if not inside or not any(map((path.parent / name).resolve().is_relative_to, homes)):
+        if spelt.anchor or ".." in spelt.parts or not any(map(file.is_relative_to, homes)):
             raise ModelError(f"{load.label} keeps weights in {name!r}, outside its own folder")
-        if not (path.parent / name).is_file():
+        if not file.is_file():
             raise ModelError(
                 f"{load.label} keeps weights in {name!r}, which is missing; load the model by "
                 "path, with that file beside it"
             )
-    return names
+    return files
 
 
-def choose_outputs(model: onnx.ModelProto, load: Load, names: tuple[str, ...]) -> None:
+def _locations(model: onnx.ModelProto) -> Iterator[onnx.StringStringEntryProto]:
+    for tensor in _tensors(model):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            yield from (item for item in tensor.external_data if item.key == "location")
+
+
+def _choose_outputs(model: onnx.ModelProto, load: Load, names: tuple[str, ...]) -> None:
     """Make `names` the outputs, and drop the nodes that they do not need."""
     graph = model.graph
     known = {name for node in graph.node for name in node.output} | {v.name for v in graph.input}

@@ -2,28 +2,25 @@
 
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import NodeProto, helper
 
 from .._vocabulary.plan import Piece
-from . import columns
 from .bands import Banded, Builder, Layout, even_bounds
-from .compare import same
 from .dataflow import trace
 from .graph import Graph, attribute, reads
 from .rounding import Rounding
 from .rules import BLOCKED, WINDOWED, Rule, chain_bands, find_rule, reshape_bands
 from .survey import Bench, Survey, produced_by
+from .trial import agree, made_up
 
 OVERSIZE = 1.4
 """A node of this many slices is split. A shorter one would lose more than the frame gains."""
-_BAND_SHARE = 0.6  # Of a slice, so that slices can be filled evenly.
+BAND_SHARE = 0.6  # Of a slice, so that slices can be filled evenly.
 _BAND_BYTES_PER_MS = 1 << 20
 _GPU_SPEED = 64  # Roughly how much faster a GPU moves memory.
-_MIN_PRODUCT_ROWS = 16  # Each band reads all the weights, which few rows do not repay.
 
 Rewrite = Callable[[Builder], bool | None]
 """Adds one node's bands to a graph, or gives False if it finds that it cannot."""
@@ -33,7 +30,6 @@ class Split(NamedTuple):
     graph: Graph
     pieces: list[Piece]
     nodes: int
-    weights: list[Path]
 
 
 def split(
@@ -76,13 +72,12 @@ def split(
             pieces += [Piece(n, name, survey.shapes[name], held.layout.axis, s) for n, s in starts]
         else:
             outputs.append(builder.whole(name))
-    return Split(graph.rewritten(builder.nodes, outputs), pieces, count, chooser.weights)
+    return Split(graph.rewritten(builder.nodes, outputs), pieces, count)
 
 
 class _Chooser:
     def __init__(self, graph: Graph, survey: Survey, slice_ms: float, bench: Bench) -> None:
         self.builder = Builder(graph, survey.shapes)
-        self.weights: list[Path] = []
         self._graph, self._survey, self._slice_ms, self._bench = graph, survey, slice_ms, bench
         self._unsteady = trace(graph).unsteady
         self._band_bytes = (
@@ -122,15 +117,9 @@ class _Chooser:
         if held and (node.op_type == "Transpose" or len(shapes[arriving[0]]) == len(output)):
             offered = held.layout
         rule = find_rule(node, shapes, offered, self._block)
-        count = max(cost_ms / (self._slice_ms * _BAND_SHARE), largest / self._band_bytes, 2)
+        count = max(cost_ms / (self._slice_ms * BAND_SHARE), largest / self._band_bytes, 2)
         count = 2 ** math.ceil(math.log2(count))  # So that neighbouring layers' bounds meet.
         rows = output[rule.output.axis] if rule else 0
-        if rows < count * _MIN_PRODUCT_ROWS and columns.can_split(node, self._graph):
-            if cost_ms <= self._slice_ms * OVERSIZE:
-                return None
-            blocks = columns.ColumnBlocks(node, count, self._graph, self._survey, self._bench)
-            self.weights += blocks.files
-            return blocks.apply
         if rule is None or rows < 2:
             return None
 
@@ -174,30 +163,12 @@ class _Chooser:
 def _preserves(
     node: NodeProto, rewrite: Rewrite, graph: Graph, survey: Survey, bench: Bench
 ) -> bool:
-    """Try a rewrite on random numbers, which cannot hide a fault as a black frame could."""
     builder = Builder(graph, survey.shapes)
     if rewrite(builder) is False:
         return False
     outputs = [builder.whole(name) for name in node.output if name]
-    feeds = {name: _made_up(name, survey) for name in reads(node) if name not in graph.constants}
-    results = []
-    for nodes in ([node], builder.nodes):
-        results.append(values := dict(feeds))
-        bench.time(bench.stage(graph.extract(nodes, outputs, survey.types)), values)
-    exact = not bench.device.is_gpu
-    return all(same(results[0][name], results[1][name], exact=exact) for name in outputs)
-
-
-def _made_up(name: str, survey: Survey) -> Any:
-    if name in survey.samples:
-        return survey.samples[name]
-    dtype = helper.tensor_dtype_to_np_dtype(survey.types[name].tensor_type.elem_type)
-    random, shape = np.random.default_rng(list(name.encode())), survey.shapes[name]
-    if dtype.kind == "f":
-        return (random.random(shape, np.float32) * 2 - 0.5).astype(dtype, copy=False)
-    return random.integers(
-        0 if dtype.kind == "b" else 1, 2 if dtype.kind == "b" else 99, shape, dtype
-    )
+    feeds = {name: made_up(name, survey) for name in reads(node) if name not in graph.constants}
+    return agree([node], builder.nodes, outputs, [feeds], graph, survey.types, bench)
 
 
 def _probe_block(graph: Graph, bench: Bench) -> int:

@@ -18,6 +18,7 @@ from .._devices import Device, Stage
 from .._devices.device import PROBE, PROBE_FEEDS
 from .._devices.stage import OrtValue
 from .._vocabulary.plan import Shape
+from .._vocabulary.settings import DEFAULTS, Settings
 from .graph import ALIASES, Graph, last_reads, parse_type, reads
 
 _SAMPLE_BYTES = 1024
@@ -52,12 +53,15 @@ class Survey:
 class Bench:
     """Somewhere to run parts of one model."""
 
-    def __init__(self, device: Device, folder: Path, threads: int) -> None:
-        self.device, self.folder, self.threads = device, folder, threads
+    def __init__(
+        self, device: Device, folder: Path, threads: int, settings: Settings = DEFAULTS
+    ) -> None:
+        self.device, self.folder, self.threads, self.settings = device, folder, threads, settings
         self.options = device.run_options()
 
-    def stage(self, graph: bytes) -> Stage:
-        return Stage(self.device, self.device.session(graph, self.folder, self.threads))
+    def stage(self, graph: bytes | Path, *, raw: bool = False) -> Stage:
+        session = self.device.session(graph, self.folder, self.threads, self.settings, raw=raw)
+        return Stage(self.device, session)
 
     def time(self, stage: Stage, values: dict[str, Any], repeats: int = 1) -> float:
         began = self.device.begin()

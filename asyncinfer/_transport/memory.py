@@ -81,12 +81,12 @@ class Arena:
     def has_excess(self) -> bool:
         return sum(size * len(blocks) for size, blocks in list(self._warm.items())) > _WARM_BYTES
 
-    def trim(self) -> None:
+    def trim(self, kept_bytes: int = _WARM_BYTES) -> None:
         """Return the pages that a burst left behind."""
         while True:
             with self._lock:
                 spare = {size: size * len(blocks) for size, blocks in list(self._warm.items())}
-                if sum(spare.values()) <= _WARM_BYTES:
+                if sum(spare.values()) <= kept_bytes:
                     return
                 block = self._warm[max(spare, key=spare.__getitem__)].popleft()
             system.discard_pages(self.segments[block[0]].memory, block[1], block[2])

@@ -191,6 +191,10 @@ if sys.platform == "linux":
         """Give a range of shared memory back to the system."""
         memory.madvise(mmap.MADV_REMOVE, offset, size)
 
+    def trim_heap() -> None:
+        """glibc keeps what is freed below anything that is still in use."""
+        ctypes.CDLL(None).malloc_trim(0)
+
 else:
     # These only fine-tune, and have no counterpart elsewhere.
 
@@ -213,6 +217,9 @@ else:
         pass
 
     def discard_pages(memory: mmap.mmap, offset: int, size: int) -> None:
+        pass
+
+    def trim_heap() -> None:
         pass
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from .errors import Error
 from .plan import Signature
 from .records import Phase, Span
+from .settings import Settings
 
 Block = tuple[int, int, int]
 """Segment, offset and size of a piece of shared memory."""
@@ -59,9 +60,10 @@ class Load(NamedTuple):
     slice_ms: float
     outputs: tuple[str, ...] | None
     max_batch: int | None
+    settings: Settings
     awaits_example: bool
     folder: str | None = None
-    """The cache entry that an earlier worker used. The file may have changed since."""
+    """The cache entry that it has had. From then on, no other content will do."""
 
     @property
     def track(self) -> str:

@@ -60,6 +60,7 @@ class Piece(NamedTuple):
     name: str
     output: str
     output_shape: Shape
+    """As planned. Only its size along `axis` holds for other inputs."""
     axis: int
     start: int
 
@@ -90,7 +91,9 @@ class Plan:
     shapes: Shapes
     """The input shapes that it was timed with."""
     split_nodes: int = 0
-    """Nodes computed in bands. A plan that has any serves `shapes` only."""
+    """Nodes computed in bands of rows or blocks of columns."""
+    has_bands: bool = False
+    """If so, it serves `shapes` only."""
     oversized: tuple[tuple[str, str, float], ...] = ()
     """Name, operator and milliseconds of each node that is longer than a slice and stays whole."""
     reason: str | None = None
@@ -135,7 +138,7 @@ class Plan:
             f"against {self.whole_ms:.1f} ms whole"
         )
         if self.split_nodes:
-            lines.append(f"{self.split_nodes} nodes are computed in bands")
+            lines.append(f"{self.split_nodes} nodes are computed in parts")
         lines += [
             f"node {name!r} ({operator}) takes {ms:.1f} ms and needs a gap that long"
             for name, operator, ms in self.oversized

@@ -11,8 +11,11 @@ import shutil
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from time import process_time, thread_time
 from typing import Any
+
+import psutil
 
 from .._devices import Device
 from .._devices.device import explain
@@ -35,8 +38,10 @@ from .sessions import EntryGone, Key, SessionStore
 from .steering import Order, Steering
 from .tickets import Workplace
 from .tracer import Tracer
+from .trimming import Trimming
 
 _TICK_MS = 50.0
+_WEIGH_MS = 1000.0
 _SLOTS = 8
 _STARVED_TICKS, _STARVED_CORES = 10, 0.2
 _TOO_LATE = JobDropped("the job could no longer meet its deadline")
@@ -92,10 +97,13 @@ class Controller:
         self._tick_ms = 0.0
         self._cpu_s: deque[float] = deque(maxlen=_STARVED_TICKS + 1)
         self._forgotten: list[messages.Forget] = []
+        self._trimming, self._process = Trimming(), psutil.Process()
+        self._weighed_ms, self._bare_bytes = 0.0, self._process.memory_info().rss
 
     def serve(self, mail: list[Any]) -> None:
         """Until the host has gone."""
         self.tell(messages.Started(self.device.name))
+        self.files.launch(self.cache.space.enforce_limit, lambda _: None)
         with suppress(EOFError):
             while True:
                 self._take_marks()  # They may be older than the mail, but never the other way.
@@ -105,7 +113,7 @@ class Controller:
 
     def close(self) -> None:
         self.planner.stop()
-        self.cache.sweep()
+        self.cache.space.sweep()
         shutil.rmtree(self.config.scratch_dir, ignore_errors=True)
 
     # What loaders call.
@@ -261,6 +269,14 @@ class Controller:
         self._unblock()  # Sessions may have fallen out of use, or frames have stopped.
         if self._arena.has_excess() and not self.files.busy:
             self.files.launch(self._arena.trim, lambda _: None)
+        if now >= self._weighed_ms + _WEIGH_MS:
+            self._weighed_ms, held_bytes = now, self._process.memory_info().rss - self._bare_bytes
+            if self._trimming.step(now, held_bytes, self._jobs.ended):
+                self._trim()
+
+    def _trim(self) -> None:
+        self.files.launch(self.device.trim, lambda _: None)
+        self.files.launch(lambda: self._arena.trim(0), lambda _: None)
 
     def _watch_for_starvation(self, now: float) -> None:
         readings = self._cpu_s
@@ -286,6 +302,8 @@ class Controller:
 
     def _on_sessions(self, key: Key, error: Exception | None) -> None:
         model, program, _ = key
+        if model.is_unloaded:  # Its sessions have gone.
+            self._trim()
         if error and (loader := self._loaders.get(model.load.model)):
             if isinstance(error, EntryGone):
                 loader.open()
@@ -310,6 +328,10 @@ class Controller:
             self._jobs.unload(loader.model, error)
             if os.path.dirname(path := loader.model.load.path) == self.config.scratch_dir:
                 self.files.launch(lambda: os.remove(path), lambda _: None)  # It was given as bytes.
+            folder, space = loader.model.load.folder, self.cache.space
+            is_shared = any(other.model.load.folder == folder for other in self._loaders.values())
+            if folder and Path(folder).parent == space.scratch and not is_shared:
+                self.files.launch(lambda: space.remove(Path(folder)), lambda _: None)
 
     def _forget(self) -> None:
         """Let go of the host's CUDA memory, once no job points into it."""

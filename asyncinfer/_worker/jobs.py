@@ -14,6 +14,7 @@ from .._vocabulary.messages import Submit
 from .models import Model
 from .runs import Run
 from .sources import Batch, Outcome, Source, Stream, WarmUp
+from .tickets import Unbatchable
 
 _NO_TIMING = (0.0, 0.0, 0.0, 0.0, 0.0, 0, 0)
 _REPLACED = JobDropped("a newer input took this job's place before it started")
@@ -30,6 +31,7 @@ class Jobs:
         """Of every run that has not ended."""
         self.awaited: int | None = None
         """The job that the thread that draws is waiting for."""
+        self.ended = 0
         self.gap_wait_ms = 0.0
         """Time that jobs have been held back for frames, ever."""
         self._channel, self._arena, self._scheduler, self._abort = channel, arena, scheduler, abort
@@ -47,7 +49,7 @@ class Jobs:
         elif (batch := self._batches.get(key)) and batch.join(job):
             self._runs[job.job] = batch.run
         else:
-            batch = self._batches[key] = Batch(Run(model, job))
+            batch = self._batches[key] = Batch(Run(model, job), batch)
             self._admit(batch.run, batch)
 
     def warm(self, model: Model, feeds: dict[str, Any], then: Callable[[], None]) -> None:
@@ -104,9 +106,14 @@ class Jobs:
 
     def end(self, run: Run, outcome: Outcome, copy_ms: float = 0) -> None:
         self._scheduler.queue.discard(run)
-        source = self.sources.pop(run)
+        source, self.ended = self.sources.pop(run), self.ended + 1
         if type(source) is Batch:
             self._batches = {key: b for key, b in self._batches.items() if b is not source}
+            if isinstance(outcome, list) and not source.accepts(outcome):
+                for packed in (packed for result in outcome for packed in result.values()):
+                    if tensors.is_shared(packed):
+                        self._arena.free(packed[2])
+                outcome = Unbatchable(is_certain=False)
         following = source.after(run, outcome)
         run.rewind(self._arena)
         if isinstance(outcome, Exception) and not isinstance(outcome, Error):

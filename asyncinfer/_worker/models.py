@@ -71,12 +71,16 @@ class Model:
         self.programs: list[Program] = []
         self.outputs: list[str] = []
         self.is_unloaded = self.is_steady = False
+        self.is_per_row: bool | None = None
+        """Whether each output has a row for each row of input. None until runs have shown it."""
         self._costs: OrderedDict[Shapes, Cost] = OrderedDict()
 
     def open(self, entry: Entry | None) -> None:
         self.entry, self.programs = entry, []
         if entry:  # Runs that are under way still need the names while the entry is rebuilt.
             self.outputs = [spec.name for spec in entry.signature.outputs]
+            self.load = self.load._replace(folder=str(entry.folder))
+            self.is_per_row = entry.has_steady_outputs and self.is_per_row
 
     def adopt(self, programs: list[Program]) -> None:
         """Add the plans for one bucket of shapes, in place of any earlier ones."""
@@ -92,10 +96,10 @@ class Model:
         cost, ranks = self.cost(shapes), {}
         for program in self.programs:
             plan = program.plan
-            if not plan.split_nodes or dict(plan.shapes) == dict(shapes):
+            if not plan.has_bands or dict(plan.shapes) == dict(shapes):
                 misfit = program.misfit(shapes, cost)
                 is_own = program.is_for(shapes)
-                ranks[program] = max(misfit, _FAR), not plan.split_nodes, not is_own, misfit
+                ranks[program] = max(misfit, _FAR), not plan.has_bands, not is_own, misfit
         best = min(ranks, key=ranks.__getitem__, default=None)
         return best, best is None or ranks[best][0] > _FAR
 

@@ -6,10 +6,12 @@ plan may have only so many slices, and the sessions that were used least lately 
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._devices import Device, Stage
+from .._devices.device import fresh_seed
 from .._planning.cache import Entry
 from .._vocabulary import now_ms
 from .._vocabulary.errors import InferenceError
@@ -127,16 +129,18 @@ class SessionStore:
     def _make_next(self, sessions: Sessions) -> None:
         key = sessions.key
         graph = key.program.graphs[len(sessions.stages)] if key.program else None
-        work = functools.partial(self._make, sessions.entry, graph, spins=not key.background)
+        work = functools.partial(self._make, sessions.entry, graph, key)
         self._executors[key.background].launch(work, functools.partial(self._made, sessions))
 
-    def _make(self, entry: Entry, graph: bytes | None, *, spins: bool) -> Stage:
+    def _make(self, entry: Entry, graph: bytes | None, key: Key) -> Stage:
+        settings, spins = key.model.load.settings, not key.background
         source, raw = graph or entry.folder / entry.graph, entry.reason is not None
         try:
             if entry.exists():
-                session = self._device.session(
-                    source, entry.folder, self._threads, raw=raw, spins=spins
-                )
+                with fresh_seed() if entry.is_random else nullcontext():
+                    session = self._device.session(
+                        source, entry.folder, self._threads, settings, raw=raw, spins=spins
+                    )
                 return Stage(self._device, session)
         except Exception:
             if entry.exists():

@@ -23,7 +23,10 @@ Results = list[dict[str, Packed]]
 
 
 class Unbatchable(Exception):
-    """An output's rows do not line up with the inputs' rows."""
+    """An output's rows do not line up with the inputs' rows, or are not known to."""
+
+    def __init__(self, *, is_certain: bool) -> None:
+        self.is_certain = is_certain
 
 
 class Workplace(NamedTuple):
@@ -121,7 +124,7 @@ class Ticket:
             return [{n: placed.get(n) or tensors.pack(to_host(values[n]), arena) for n in names}]
         outputs, rows = {name: to_host(values[name]) for name in names}, run.shapes[0][1][:1]
         if any(getattr(value, "shape", ())[:1] != rows for value in outputs.values()):
-            raise Unbatchable
+            raise Unbatchable(is_certain=True)
         results, start = [], 0
         for job in run.jobs:
             stop = start + rows_of(job)

@@ -1,0 +1,135 @@
+"""Where the cache lies, and keeping it within its limit at every moment.
+
+Room is made before anything is moved in. What has no room goes to a folder that lasts as long as
+the runtime.
+"""
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import platformdirs
+import psutil
+
+from .._transport import system
+from .._vocabulary.limits import GIB
+from .._vocabulary.messages import Configure
+
+FORMAT = "plans-3"
+_OLD_FORMATS = "plans-1", "plans-2"
+_STAGING = "staging"
+
+
+def location(cache_dir: str | None) -> Path:
+    return Path(cache_dir or platformdirs.user_cache_dir("asyncinfer", appauthor=False)) / FORMAT
+
+
+def size_of(path: Path) -> int:
+    inside = (
+        Path(folder, name) for folder, inner, files in os.walk(path) for name in inner + files
+    )
+    total = 0
+    for item in (path, *inside):
+        with suppress(OSError):
+            total += item.stat().st_size
+    return total
+
+
+def newest_first(paths: Iterable[Path]) -> list[Path]:
+    times = {}
+    for path in paths:
+        with suppress(OSError):
+            times[path] = path.stat().st_mtime
+    return sorted(times, key=times.__getitem__, reverse=True)
+
+
+class Space:
+    def __init__(self, config: Configure) -> None:
+        self.cache, self.scratch = location(config.cache_dir), Path(config.scratch_dir)
+        self._limit = config.max_cache_bytes
+
+    def roots(self) -> Iterator[Path]:
+        """Those that can be used, of the user's cache and the runtime's own folder."""
+        return filter(_is_usable, (self.cache, self.scratch))
+
+    def places_to_build(self, weights_bytes: int) -> Iterator[Path]:
+        """Roots in which ORT may save so many bytes of weights, the best first."""
+        # It may widen half floats, adds a packed copy, and works out constants of any size.
+        most = 4 * weights_bytes + GIB
+        if _is_usable(self.cache) and size_of(self.cache) + most <= self._limit:
+            yield self.cache
+        if _is_usable(self.scratch):
+            yield self.scratch
+        if _is_usable(self.cache) and self.make_room(most):
+            yield self.cache
+
+    @contextmanager
+    def staging(self, root: Path) -> Iterator[Path]:
+        folder = root / f"{_STAGING}-{os.getpid()}-{secrets.token_hex(4)}"
+        folder.mkdir(0o700)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def admit(self, staged: Path, target: Path) -> None:
+        """Move a file or folder into place at one stroke, or raise OSError.
+
+        A file replaces the one that is there. A folder gives way, since it may be in use.
+        """
+        root = self.cache if target.is_relative_to(self.cache) else self.scratch
+        entry = root / target.relative_to(root).parts[0]
+        with self.staging(root) as near:
+            arriving = 0 if staged.is_relative_to(root) else size_of(staged)
+            if root == self.cache and not self.make_room(arriving, keep=entry):
+                raise OSError(errno.ENOSPC, "max_cache_bytes leaves no room for it")
+            shutil.move(staged, near / target.name)
+            try:
+                (near / target.name).replace(target)
+            except OSError:
+                if not target.is_dir():
+                    raise
+        self.enforce_limit()  # Another program may have taken the same room.
+
+    def enforce_limit(self) -> None:
+        if self.cache.is_dir() and system.is_private(self.cache):
+            self.make_room(0)
+
+    def make_room(self, nbytes: int, keep: Path | None = None) -> bool:
+        """Evict the entries that were loaded longest ago; none, if that would not be enough."""
+        self.sweep()
+        sizes = {path: size_of(path) for path in newest_first(self.cache.glob("*"))}
+        spare = [path for path in sizes if path != keep and not path.name.startswith(_STAGING)]
+        excess = sum(sizes.values()) + nbytes - self._limit
+        if excess > sum(sizes[path] for path in spare):
+            return False
+        while excess > 0:
+            self.remove(oldest := spare.pop())
+            excess -= sizes[oldest]
+        return True
+
+    def sweep(self) -> None:
+        """Remove what killed planners left half done, and what earlier releases kept."""
+        for name in _OLD_FORMATS:
+            shutil.rmtree(self.cache.with_name(name), ignore_errors=True)
+        for root in (self.cache, self.scratch):
+            for folder in root.glob(f"{_STAGING}-*-*"):
+                with suppress(ValueError):
+                    if not psutil.pid_exists(int(folder.name.split("-")[1])):
+                        shutil.rmtree(folder, ignore_errors=True)
+
+    def remove(self, folder: Path) -> None:
+        """Nobody sees it half removed."""
+        root = self.cache if folder.is_relative_to(self.cache) else self.scratch
+        with suppress(OSError), self.staging(root) as doomed:
+            folder.rename(doomed / folder.name)
+
+
+def _is_usable(root: Path) -> bool:
+    with suppress(OSError):
+        root.mkdir(0o700, parents=True, exist_ok=True)
+    return os.path.isdir(root) and system.is_private(root)

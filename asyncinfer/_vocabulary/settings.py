@@ -1,0 +1,107 @@
+"""The ONNX Runtime session settings that a model may be given.
+
+ORT takes any key and any value without a word, so only those known to be honoured get through.
+"""
+
+import difflib
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .errors import UsageError
+
+LEVEL = "graph_optimization_level"
+DETERMINISTIC = "use_deterministic_compute"
+LEVELS = {
+    "disable_all": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "layout": "ORT_ENABLE_LAYOUT",
+    "all": "ORT_ENABLE_ALL",
+}
+
+_SWITCH, _NUMBER = ("[01]", "0 or 1"), (r"\d+", "a whole number")
+_VALUES = {
+    LEVEL: ("|".join(LEVELS), f"one of {list(LEVELS)}"),
+    DETERMINISTIC: _SWITCH,
+    "mlas.disable_kleidiai": _SWITCH,
+    "mlas.use_lut_gemm": _SWITCH,
+    "optimization.constant_folding_max_output_size_in_bytes": _NUMBER,
+    "optimization.disable_specified_optimizers": (r"\w+([;,]\w+)*", "optimisers' names"),
+    "optimization.enable_cast_chain_elimination": _SWITCH,
+    "optimization.enable_gelu_approximation": _SWITCH,
+    "session.allow_released_opsets_only": _SWITCH,
+    "session.disable_aot_function_inlining": _SWITCH,
+    "session.disable_double_qdq_remover": _SWITCH,
+    "session.disable_prepacking": _SWITCH,
+    "session.disable_qdq_constant_folding": _SWITCH,
+    "session.disable_quant_qdq": _SWITCH,
+    "session.dynamic_block_base": _NUMBER,
+    "session.enable_dq_matmulnbits_fusion": _SWITCH,
+    "session.enable_quant_qdq_cleanup": _SWITCH,
+    "session.graph_optimizations_loop_level": ("[012]", "0, 1 or 2"),
+    "session.qdq_matmulnbits_accuracy_level": ("[0-4]", "from 0 to 4"),
+    "session.qdqisint8allowed": _SWITCH,
+    "session.strict_shape_type_inference": _SWITCH,
+    "session.x64quantprecision": _SWITCH,
+}
+_MANAGED = {
+    "intra_op_num_threads": "pass threads= to Runtime",
+    "inter_op|intra_op|spinning|execution_mode|per_session_threads": "the worker runs the threads",
+    "mem_arena|mem_pattern|mem_reuse|allocator|arena_shrinkage": "the worker manages the memory",
+    "optimized_model|model_format|external_|ort_model": "the cache keeps the optimised model",
+    "denormal": "ONNX Runtime applies it to some threads and not to others",
+    "profil": "use Runtime(timeline=True)",
+    "^ep\\.|device_id|cudnn|tf32|gpu_mem": "a provider's options go in Runtime(provider_options=)",
+}
+
+
+class Settings(NamedTuple):
+    """What every session of a model is made with."""
+
+    options: tuple[tuple[str, str], ...] = ()
+    libraries: tuple[str, ...] = ()
+
+
+DEFAULTS = Settings()
+
+
+def session_options(given: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
+    if not isinstance(given, Mapping):
+        raise UsageError(f"session_options is a dict by key, not {type(given).__name__}")
+    return tuple(sorted(_checked(str(key), value) for key, value in given.items()))
+
+
+def provider_options(given: Mapping[str, Any], device: str) -> dict[str, str]:
+    if not isinstance(given, Mapping):
+        raise UsageError(f"provider_options is a dict by key, not {type(given).__name__}")
+    for key in map(str, given):
+        if key in _VALUES or re.match(r"(session|optimization|mlas)\.|int.._op_num_threads", key):
+            _refuse_if_managed(key)
+            raise UsageError(f"{key!r} is no provider's option; it goes in session_options")
+    if given and device == "auto":
+        raise UsageError("provider_options belong to one provider, so name the device too")
+    if given and device.lower().removesuffix("executionprovider") == "cpu":
+        raise UsageError(f"the CPU has no provider_options, so {list(given)} would be ignored")
+    return {str(key): str(value) for key, value in given.items()}
+
+
+def _checked(key: str, value: Any) -> tuple[str, str]:
+    if key not in _VALUES:
+        _refuse_if_managed(key)
+        near = difflib.get_close_matches(key, _VALUES, 1)
+        hint = f"did you mean {near[0]!r}?" if near else f"it takes {list(_VALUES)}"
+        raise UsageError(f"session_options has no setting {key!r}; {hint}")
+    text = str(int(value)) if isinstance(value, bool) else str(value)
+    if key == LEVEL:  # ORT's own constants will do too.
+        text = re.sub(r".*ort_(enable_)?", "", text.lower())
+    pattern, wanted = _VALUES[key]
+    if not re.fullmatch(pattern, text):
+        raise UsageError(f"the session option {key!r} must be {wanted}, not {value!r}")
+    return key, text
+
+
+def _refuse_if_managed(key: str) -> None:
+    for pattern, reason in _MANAGED.items():
+        if re.search(pattern, key):
+            raise UsageError(f"the setting {key!r} cannot be honoured: {reason}")
