@@ -47,9 +47,8 @@ class Forms:
     def runner(self, stored):
         """Gives what `infer` would, from a plan's slices, or with None from the whole model."""
         bench, entry = self._bench, self._entry
-        stages = [
-            bench.stage(g) for g in (stored.graphs if stored else [entry.folder / entry.graph])
-        ]
+        assert entry.reason is None
+        stages = list(map(bench.stage, stored.graphs if stored else [entry.folder / entry.graph]))
 
         def run(feeds):
             values = dict(feeds)

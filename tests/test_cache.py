@@ -115,6 +115,16 @@ def test_the_cache_is_never_past_its_limit(tmp_path, limit_mb):
     assert {3: -1, 10: 8, 20: 16}[limit_mb] << 20 < max(sizes) <= limit
 
 
+def test_a_model_that_cannot_be_loaded_evicts_nothing(tmp_path):
+    with asyncinfer.Runtime(
+        chain(), cache_dir=tmp_path, max_cache_bytes=(1 << 30) + 2000
+    ) as runtime:
+        runtime.wait_ready()
+        with pytest.raises(asyncinfer.ModelError):
+            runtime.load(build("g (float x) => (float y) { y = Nonsense(x) }")).wait_ready()
+    assert len(list(space.location(tmp_path).iterdir())) == 1
+
+
 def test_a_lower_limit_holds_even_if_nothing_is_added(tmp_path):
     with asyncinfer.Runtime(cache_dir=tmp_path) as runtime:
         for width in (100, 101, 102):

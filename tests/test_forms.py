@@ -14,20 +14,22 @@ from .forms import Forms
 from .graphs import RandomGraph
 from .helpers import assert_identical, build, floats, plain, session
 
+GRAPHS = int(os.environ.get("ASYNCINFER_GRAPHS", 30))
+SHADOWING = 112, 414  # These have one function both in a branch and outside it.
+
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(columns, "_BLOCK_WEIGHTS", 1)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("ASYNCINFER_GRAPHS", 30))))
-def test_random_graphs(seed, tmp_path, record_property):
+@pytest.mark.parametrize("seed", sorted({*range(GRAPHS), *SHADOWING}))
+def test_random_graphs(seed, tmp_path):
     graph, threads = RandomGraph(seed), seed % 3 + 1
     print(graph.text)
     reference, forms = session(graph.model, threads), Forms(graph.model, tmp_path, threads)
     planned = graph.feeds()
     plans = [None, *forms.plan(planned, 0), *forms.plan(planned, 0.3)]
-    record_property("split", [stored.plan.split_nodes for stored in plans[1:]])
     for stored in plans:
         run = forms.runner(stored)
         for trial in range(4):

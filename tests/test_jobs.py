@@ -230,6 +230,17 @@ def test_an_output_that_is_as_long_as_the_batch_by_chance_is_not_shared_out(
         assert_identical(job.wait(), plain(source, request))
 
 
+def test_an_input_whose_first_axis_is_not_the_batch_is_not_stacked(shared_runtime, load):
+    source = build("""g (float[N, 2] x, float[K, 2] c) => (float[N] y) {
+        p = Gemm<transB = 1>(x, c) y = ReduceMax<axes = [1], keepdims = 0>(p) }""", opset=17)  # fmt: skip
+    model, requests = load(source, max_batch=8), [{"x": x, "c": c} for x, c in floats(6, 2, 2, 2)]
+    model.wait_ready()
+    with stopped(shared_runtime):
+        jobs = [model.submit(request) for request in requests]
+    for job, request in zip(jobs, requests, strict=True):
+        assert_identical(job.wait(), plain(source, request))
+
+
 def test_the_host_is_left_as_it_was(tmp_path):
     (tmp_path / "m.onnx").write_bytes(chain())
     (tmp_path / "onnx.py").write_text("raise SystemExit('the worker was shadowed')")

@@ -149,7 +149,15 @@ def test_seeded_random_operators_give_orts_own_sequence(shared_runtime, load):
 
 @pytest.mark.parametrize("operator", ["RandomNormalLike", "RandomUniformLike", "Bernoulli"])
 def test_unseeded_draws_are_independent_between_nodes_jobs_forms_and_restarts(operator):
-    layers = " ".join(f"n{i} = {operator}(x) s{i + 1} = Add(s{i}, n{i})" for i in range(6))
+    def draw(i):
+        sides = (
+            f"{side}_branch = b () => ({side}{i}) {{ {side}{i} = {operator}(x) }}"
+            for side in ("then", "else")
+        )
+        return f"If(c) <{', '.join(sides)}>" if i % 2 else f"{operator}(x)"
+
+    layers = "m = ReduceMax(x) c = Cast<to = 9>(m) "
+    layers += " ".join(f"n{i} = {draw(i)} s{i + 1} = Add(s{i}, n{i})" for i in range(6))
     outputs = ", ".join(f"n{i}" for i in range(6))
     source = build(f"g (float[4096] x) => ({outputs}, s6) {{ s0 = Neg(x) {layers} }}")
     x, draws = np.full(4096, 0.5, np.float32), []

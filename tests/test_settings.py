@@ -1,4 +1,5 @@
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,18 @@ import pytest
 import asyncinfer
 from asyncinfer._vocabulary import settings
 
-from .helpers import ROOT, assert_identical, beside_frames, build, floats, parse, plain, python
+from .helpers import (
+    ROOT,
+    assert_identical,
+    beside_frames,
+    build,
+    floats,
+    parse,
+    plain,
+    python,
+    until,
+    worker,
+)
 
 LIBRARY = onnxruntime_extensions.get_library_path()
 GELU = build(
@@ -68,6 +80,16 @@ def test_the_optimiser_can_be_turned_off(load, level):
     model = load(GELU, slice_ms=0, session_options={"graph_optimization_level": level})
     model.wait_ready()
     assert [part.operators for part in model.plan.slices] == [("MatMul",), ("Add",), ("Gelu",)]
+
+
+def test_a_library_that_has_changed_is_not_run_by_a_new_worker(tmp_path):
+    shutil.copy(LIBRARY, library := tmp_path / "ops.so")
+    with asyncinfer.Runtime(with_custom_operators(), custom_ops=[library]) as runtime:
+        runtime.wait_ready()
+        (tmp_path / "new").write_bytes(library.read_bytes() + b"\0")
+        (tmp_path / "new").replace(library)
+        worker(runtime).kill()
+        assert "has changed" in str(until(lambda: runtime.status.error))
 
 
 def test_the_command_line_takes_both(tmp_path):

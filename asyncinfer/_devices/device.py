@@ -5,9 +5,7 @@ import os
 import platform
 import re
 import secrets
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +18,6 @@ from .._vocabulary.messages import DeviceBuffer
 from .._vocabulary.settings import DEFAULTS, DETERMINISTIC, LEVEL, LEVELS, Settings
 
 _LEVELS = ort.GraphOptimizationLevel
-_SEEDING = threading.Lock()
 
 # The model y = Neg(x), on one float, serialised: the worker has no `onnx` to build it with.
 PROBE = (
@@ -205,17 +202,6 @@ def apply(settings: Settings, options: Any) -> None:
         options.register_custom_ops_library(path)
 
 
-@contextmanager
-def fresh_seed() -> Iterator[None]:
-    """Make a session of random operators within this, or it replays the numbers of the others.
-
-    ORT seeds each from one number for the whole process, and from the node's place in its graph.
-    """
-    with _SEEDING:
-        ort.set_seed(secrets.randbits(31))
-        yield
-
-
 @functools.cache
 def _share_arena() -> None:
     """Let each slice reuse the memory that the one before has just freed."""
@@ -228,5 +214,6 @@ def _share_arena() -> None:
 def explain(error: BaseException) -> str:
     """An ORT error without its status code, source paths and C++ signatures."""
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    text = re.sub(r"^Load model from .*? failed:", "", text)
     text = re.sub(r"\S+\.(?:cc|h|cpp):\d+ .*?\)(?: const)?(?: \[with .*?\])? ", "", text)
     return text.strip() or type(error).__name__

@@ -80,10 +80,10 @@ class Runtime:
             raise UsageError(
                 f"device must be like 'auto', 'cpu', 'cuda:0' or 'webgpu', not {device!r}"
             )
-        if model is None and load_options:
-            raise UsageError(f"{list(load_options)} are options of load(), but there is no model")
         if unknown := load_options.keys() - (self._describe.__kwdefaults__ or ()):
             raise UsageError(f"neither Runtime() nor load() has the option {unknown.pop()!r}")
+        if model is None and load_options:
+            raise UsageError(f"{list(load_options)} are options of load(), but there is no model")
         if isinstance(timeline, str | os.PathLike):
             raise UsageError("timeline is True or False; write it with timeline().save(path)")
         self._step_budget_ms = positive("step_budget_ms", step_budget_ms)

@@ -90,6 +90,8 @@ class Cache:
         """A sound entry for the content that the model was loaded with, or else has now."""
         if load.folder:
             pattern, home = Path(load.folder).name, None
+            if _libraries(load) not in pattern:  # They are run from where they lie.
+                return None
         else:
             facts = read_file(load.path, load.label, lambda p: (p.stat().st_size, digest(p)))
             pattern, home = f"{self._key(load, *facts)}-*", Path(load.path).parent
@@ -123,7 +125,7 @@ class Cache:
     def add(self, entry: Entry, name: str, nbytes: int, write: Callable[[Path], None]) -> None:
         """Have `write` make a file or folder from `nbytes` of weights, and put it in the entry."""
         failure = OSError("there is no folder to write to")
-        for root in self.space.places_to_build(nbytes):
+        for root in self.space.places_to_build(nbytes, entry.folder):
             try:
                 with self.space.staging(root) as staged:
                     write(staged / name)
@@ -166,9 +168,8 @@ class Cache:
         return found
 
     def _key(self, load: Load, size: int, content_digest: str) -> str:
-        options, paths = load.settings
-        libraries = [read_file(path, f"the operator library '{path}'", digest) for path in paths]
-        return f"{size}-{_name(content_digest, load.outputs, options, libraries, self._hardware)}"
+        content = _name(content_digest, load.outputs, load.settings.options, self._hardware)
+        return f"{size}-{content}-{_libraries(load)}"
 
     def _sound(self, folder: Path, home: Path | None) -> Entry | None:
         """Open an entry made from the weights now in `home`. A damaged one is removed."""
@@ -189,6 +190,11 @@ class Cache:
 
 def _name(*parts: Any) -> str:
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+def _libraries(load: Load) -> str:
+    paths = load.settings.libraries
+    return _name("libraries", [read_file(p, f"the operator library '{p}'", digest) for p in paths])
 
 
 def _read_plans(archive: zipfile.ZipFile) -> Iterator[StoredPlan]:

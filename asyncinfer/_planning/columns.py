@@ -22,7 +22,7 @@ from .bands import Builder, fresh_name
 from .cache import Cache, Entry
 from .graph import Graph, attribute, reads
 from .rounding import Rounding
-from .splitting import BAND_SHARE, OVERSIZE
+from .splitting import BAND_SHARE, LEAST_BAND_ROWS, OVERSIZE
 from .survey import Bench, Survey, produced_by
 from .trial import agree, made_up
 
@@ -40,7 +40,6 @@ _PER_COLUMN = {
 """Which inputs are the weights, and their scales, zero points and bias."""
 _BLOCK_WEIGHTS = 1 << 19
 _PANEL = 256  # Columns. A multiple of what any kernel takes at once, and enough for many threads.
-_LEAST_BAND_ROWS = 16  # Each band of rows reads all the weights, which fewer do not repay.
 _TRIAL_ROWS = 1, 2, 7, 35  # Kernels are chosen by the number of rows.
 
 
@@ -60,7 +59,7 @@ def split_products(
         replacement = [node]
         if cost_ms > slice_ms * OVERSIZE and _can_split(node, graph):
             rows = math.prod(survey.shapes[node.output[0]][:-1])
-            has_few_rows = rows < _LEAST_BAND_ROWS * cost_ms / (slice_ms * BAND_SHARE)
+            has_few_rows = rows < LEAST_BAND_ROWS * cost_ms / (slice_ms * BAND_SHARE)
             # Whatever ORT or the disk refuses, the node can stay as it is.
             with suppress(Exception):
                 product = _Product(node, graph, survey, bench)
@@ -123,7 +122,7 @@ class _Product:
     def load(self, cache: Cache, entry: Entry) -> bool:
         """Add the blocks to the graph's constants, and say whether they give the same answers."""
         folder = entry.folder / self._key
-        if not folder.exists():
+        if is_new := not folder.exists():
             nbytes = sum(self._read(name).nbytes for name in self._parted)
             cache.add(entry, self._key, nbytes, self._save)
         for tensor in onnx.load(folder / "blocks.onnx", load_external_data=False).graph.initializer:
@@ -133,9 +132,12 @@ class _Product:
                     if item.key == "location":
                         item.value = f"{self._key}/{item.value}"
         self.files = list(folder.iterdir())
-        if not (is_sound := self._agrees()):
+        with suppress(Exception):
+            if self._agrees():
+                return True
+        if is_new:
             cache.space.remove(folder)
-        return is_sound
+        return False
 
     def nodes(self, source: str, target: str) -> list[NodeProto]:
         builder, blocks = Builder(self._graph, self._survey.shapes), []

@@ -182,7 +182,7 @@ def _without_copies(nodes: list[NodeProto], outputs: Collection[str]) -> list[No
     kept = []
     for node in nodes:
         if sources:
-            _rename_reads(node, sources)
+            rename_reads(node, sources)
         is_copy = node.op_type in _COPIES
         if is_copy and node.output[0] not in outputs:
             sources[node.output[0]] = node.input[0]
@@ -191,8 +191,8 @@ def _without_copies(nodes: list[NodeProto], outputs: Collection[str]) -> list[No
     return needed_for(kept, outputs)
 
 
-def _rename_reads(node: NodeProto, names: Mapping[str, str]) -> None:
+def rename_reads(node: NodeProto, names: Mapping[str, str]) -> None:
     node.input[:] = [names.get(name, name) for name in node.input]
     for graph in subgraphs(node):
         for inner in graph.node:
-            _rename_reads(inner, names)
+            rename_reads(inner, names)

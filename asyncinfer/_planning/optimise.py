@@ -16,6 +16,7 @@ from .._vocabulary.plan import Signature, TensorSpec
 from .cache import Cache, Entry
 from .dataflow import trace
 from .graph import Graph
+from .mending import mend
 from .source import Source
 
 _Save = Callable[[Source, Device, Path], tuple[str, Any]]
@@ -28,8 +29,8 @@ def optimise(load: Load, device: Device, cache: Cache) -> Path:
     name = cache.name(load, source.content, source.digests)
     if load.folder and name != Path(load.folder).name:
         raise ModelError(
-            f"{load.label} has changed since it was loaded, and the cache no longer has what it "
-            "was then; load it again"
+            f"{load.label} has changed since it was loaded, in its files or its operator "
+            "libraries, and what it was then is no longer to be had; load it again"
         )
     reason = "it is in ORT format, whose graph cannot be edited" if source.is_ort_format else None
     saves: list[_Save] = [_save_original] if reason else [_save_optimised, _save_original]
@@ -60,6 +61,7 @@ def load_graph(path: Path) -> Graph:
 def _save_optimised(source: Source, device: Device, folder: Path) -> tuple[str, Any]:
     target, settings = folder / "model.onnx", source.load.settings
     session = device.save(source.graph, source.folder, target, settings, optimise=True)
+    mend(target)
     device.surveyor.session(target, folder, 1, settings)
     return target.name, session
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._devices import Stage
 from .._devices.program import made_up_feeds, run_slice
+from .._devices.seeds import OPEN_MARK
 from .._vocabulary.plan import Piece, Plan, Slice
 from .cache import Cache, Entry, StoredPlan
 from .columns import in_pieces, split_products
@@ -96,8 +97,13 @@ class Planner:
         again = dict(self._feeds)
         whole_ms = min(bench.time(whole, again) for _ in range(2))
         # Unseeded random operators leave nothing to compare.
-        self._comparable = self._agrees(again)
+        self._comparable = self._agrees(again) and not self._draws()
         return whole_ms
+
+    def _draws(self) -> bool:
+        """Two runs of a random model may agree by chance."""
+        entry = self._entry
+        return entry.is_random and OPEN_MARK in (entry.folder / entry.graph).read_bytes()
 
     def _cut(self, graph: Graph) -> list[StoredPlan]:
         facts, scale = self._survey(graph, "timing nodes", 0.05, 0.3)

@@ -56,7 +56,7 @@ class Space:
         """Those that can be used, of the user's cache and the runtime's own folder."""
         return filter(_is_usable, (self.cache, self.scratch))
 
-    def places_to_build(self, weights_bytes: int) -> Iterator[Path]:
+    def places_to_build(self, weights_bytes: int, keep: Path | None = None) -> Iterator[Path]:
         """Roots in which ORT may save so many bytes of weights, the best first."""
         # It may widen half floats, adds a packed copy, and works out constants of any size.
         most = 4 * weights_bytes + GIB
@@ -64,7 +64,9 @@ class Space:
             yield self.cache
         if _is_usable(self.scratch):
             yield self.scratch
-        if _is_usable(self.cache) and self.make_room(most):
+            if shutil.disk_usage(self.scratch).free >= most:
+                return  # Whatever failed there, evicting would not cure it.
+        if _is_usable(self.cache) and self.make_room(most, keep):
             yield self.cache
 
     @contextmanager

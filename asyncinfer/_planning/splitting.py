@@ -12,13 +12,14 @@ from .bands import Banded, Builder, Layout, even_bounds
 from .dataflow import trace
 from .graph import Graph, attribute, reads
 from .rounding import Rounding
-from .rules import BLOCKED, WINDOWED, Rule, chain_bands, find_rule, reshape_bands
+from .rules import BLOCKED, PRODUCTS, WINDOWED, Rule, chain_bands, find_rule, reshape_bands
 from .survey import Bench, Survey, produced_by
 from .trial import agree, made_up
 
 OVERSIZE = 1.4
 """A node of this many slices is split. A shorter one would lose more than the frame gains."""
 BAND_SHARE = 0.6  # Of a slice, so that slices can be filled evenly.
+LEAST_BAND_ROWS = 16  # Each band of a product reads all the weights, which fewer do not repay.
 _BAND_BYTES_PER_MS = 1 << 20
 _GPU_SPEED = 64  # Roughly how much faster a GPU moves memory.
 
@@ -120,7 +121,9 @@ class _Chooser:
         count = max(cost_ms / (self._slice_ms * BAND_SHARE), largest / self._band_bytes, 2)
         count = 2 ** math.ceil(math.log2(count))  # So that neighbouring layers' bounds meet.
         rows = output[rule.output.axis] if rule else 0
-        if rule is None or rows < 2:
+        if node.op_type in PRODUCTS:
+            count = min(count, 1 << (rows // LEAST_BAND_ROWS).bit_length() >> 1)
+        if rule is None or min(rows, count) < 2:
             return None
 
         bounds = self._bounds(node, cost_ms, rule, held, rows, count)

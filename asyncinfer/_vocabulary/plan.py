@@ -134,11 +134,11 @@ class Plan:
             for index, part in enumerate(self.slices)
         ]
         lines.append(
-            f"{len(self.slices)} slices on {self.device}: {self.cost_ms:.1f} ms, "
-            f"against {self.whole_ms:.1f} ms whole"
+            f"{len(self.slices)} slice{'s' * (len(self.slices) > 1)} on {self.device}: "
+            f"{self.cost_ms:.1f} ms, against {self.whole_ms:.1f} ms whole"
         )
         if self.split_nodes:
-            lines.append(f"{self.split_nodes} nodes are computed in parts")
+            lines.append(f"nodes computed in parts: {self.split_nodes}")
         lines += [
             f"node {name!r} ({operator}) takes {ms:.1f} ms and needs a gap that long"
             for name, operator, ms in self.oversized

@@ -20,6 +20,7 @@ LEVELS = {
     "all": "ORT_ENABLE_ALL",
 }
 
+_OPTIMISERS = "optimization.disable_specified_optimizers"
 _SWITCH, _NUMBER = ("[01]", "0 or 1"), (r"\d+", "a whole number")
 _VALUES = {
     LEVEL: ("|".join(LEVELS), f"one of {list(LEVELS)}"),
@@ -27,7 +28,7 @@ _VALUES = {
     "mlas.disable_kleidiai": _SWITCH,
     "mlas.use_lut_gemm": _SWITCH,
     "optimization.constant_folding_max_output_size_in_bytes": _NUMBER,
-    "optimization.disable_specified_optimizers": (r"\w+([;,]\w+)*", "optimisers' names"),
+    _OPTIMISERS: (r"\w+(;\w+)*", "a list of optimisers' names"),
     "optimization.enable_cast_chain_elimination": _SWITCH,
     "optimization.enable_gelu_approximation": _SWITCH,
     "session.allow_released_opsets_only": _SWITCH,
@@ -95,6 +96,9 @@ def _checked(key: str, value: Any) -> tuple[str, str]:
     text = str(int(value)) if isinstance(value, bool) else str(value)
     if key == LEVEL:  # ORT's own constants will do too.
         text = re.sub(r".*ort_(enable_)?", "", text.lower())
+    elif key == _OPTIMISERS:  # ORT ignores a list with commas.
+        text = ";".join(map(str, value)) if isinstance(value, list | tuple) else text
+        text = re.sub(r"\s*[,;]\s*", ";", text)
     pattern, wanted = _VALUES[key]
     if not re.fullmatch(pattern, text):
         raise UsageError(f"the session option {key!r} must be {wanted}, not {value!r}")

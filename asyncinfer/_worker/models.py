@@ -9,7 +9,7 @@ from .._planning.cache import Entry, StoredPlan
 from .._scheduling import Cost, SliceCosts
 from .._vocabulary.limits import MAX_BUCKETS, MAX_PLANS
 from .._vocabulary.messages import Load
-from .._vocabulary.plan import Shapes, bucket_of
+from .._vocabulary.plan import Shapes, TensorSpec, bucket_of
 
 T = TypeVar("T")
 
@@ -80,7 +80,9 @@ class Model:
         if entry:  # Runs that are under way still need the names while the entry is rebuilt.
             self.outputs = [spec.name for spec in entry.signature.outputs]
             self.load = self.load._replace(folder=str(entry.folder))
-            self.is_per_row = entry.has_steady_outputs and self.is_per_row
+            self.is_per_row = (
+                entry.has_steady_outputs and _share_rows(entry.signature.inputs) and self.is_per_row
+            )
 
     def adopt(self, programs: list[Program]) -> None:
         """Add the plans for one bucket of shapes, in place of any earlier ones."""
@@ -102,6 +104,12 @@ class Model:
                 ranks[program] = max(misfit, _FAR), not plan.has_bands, not is_own, misfit
         best = min(ranks, key=ranks.__getitem__, default=None)
         return best, best is None or ranks[best][0] > _FAR
+
+
+def _share_rows(inputs: tuple[TensorSpec, ...]) -> bool:
+    """First axes of different names need not all be the batch. Converters make up `unk__` ones."""
+    names = {spec.shape[0] for spec in inputs if spec.shape and isinstance(spec.shape[0], str)}
+    return sum(not str(name).startswith("unk__") for name in names) < 2
 
 
 def _recall(known: OrderedDict[Shapes, T], shapes: Shapes, make: Callable[[], T]) -> T:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._devices import Device, Stage
-from .._devices.device import fresh_seed
+from .._devices.seeds import fresh_default_seed, with_fresh_seeds
 from .._planning.cache import Entry
 from .._vocabulary import now_ms
 from .._vocabulary.errors import InferenceError
@@ -137,7 +137,9 @@ class SessionStore:
         source, raw = graph or entry.folder / entry.graph, entry.reason is not None
         try:
             if entry.exists():
-                with fresh_seed() if entry.is_random else nullcontext():
+                if entry.is_random and not raw:
+                    source = with_fresh_seeds(graph or (entry.folder / entry.graph).read_bytes())
+                with fresh_default_seed() if entry.is_random else nullcontext():
                     session = self._device.session(
                         source, entry.folder, self._threads, settings, raw=raw, spins=spins
                     )
