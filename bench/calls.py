@@ -101,22 +101,25 @@ def serve(pipe):
 
 def bare_process():
     """The least that any design with a process pays: a pipe, and no bookkeeping at all."""
-    feeds, session, (ours, theirs) = inputs("policy"), plain("policy"), multiprocessing.Pipe()
+    feeds, (pipe, theirs) = inputs("policy"), multiprocessing.Pipe()
     child = multiprocessing.get_context("spawn").Process(target=serve, args=[theirs], daemon=True)
     child.start()
 
     async def through_pipe():
-        ours.send(feeds)
-        await trio.lowlevel.wait_readable(ours)
-        return ours.recv()
+        pipe.send(feeds)
+        await trio.lowlevel.wait_readable(pipe)
+        return pipe.recv()
 
-    in_thread = under(trio, lambda: trio.to_thread.run_sync(session.run, None, feeds), 500)
-    row(
-        "*a bare pipe to a process, 1 row*",
-        versus(in_thread, under(trio, through_pipe, 500)),
-        "",
-        "",
-    )
+    with asyncinfer.Runtime(model("policy"), example=feeds) as runtime:
+        runtime.wait_ready()
+        time.sleep(1.5)
+        ours = under(trio, lambda: runtime.infer(feeds), 500)
+        row(
+            "policy, 1 row, against a bare pipe",
+            versus(under(trio, through_pipe, 500), ours),
+            "",
+            "",
+        )
     child.kill()
 
 

@@ -148,6 +148,31 @@ def stopped(runtime):
             process.resume()
 
 
+def interrupted(point, call):
+    """Raise KeyboardInterrupt at that one of the places where Python would handle a signal.
+
+    Says whether the call got so far.
+    """
+
+    def count(frame, event, _):
+        nonlocal point
+        is_ours = f"{os.sep}asyncinfer{os.sep}" in frame.f_code.co_filename
+        is_finaliser = frame.f_code.co_name == "end" and "leases" in frame.f_code.co_filename
+        if event in ("call", "c_return") and is_ours and not is_finaliser:
+            point -= 1
+            if point == -1:
+                raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(count)
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
 def is_gone(process):
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE

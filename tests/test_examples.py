@@ -43,7 +43,7 @@ def shows_edges(process, display):
     return discs.sum() > 3000 and 1500 < edges.sum() < 20_000
 
 
-@pytest.mark.parametrize("toolkit", ["pygame", "glfw", "pyglet", "pyside"])
+@pytest.mark.parametrize("toolkit", ["pygame", "glfw", "pyglet", "pyside", "tk"])
 def test_toolkits(toolkit, display):
     with running(
         sys.executable, EXAMPLES / f"with_{toolkit}.py", env=os.environ | {"DISPLAY": display}

@@ -1,11 +1,13 @@
+import array
 import collections
+import math
 
 import numpy as np
 import pytest
 
 import asyncinfer
 
-from .helpers import assert_identical, build, chain, floats, plain
+from .helpers import assert_identical, build, chain, echo, floats, plain
 
 TYPED = build("""g (float[N] f, int32[N] i, bool[N] b) => (float[N] g, int32[N] j, bool[N] c) {
     g = Neg(f) j = Neg(i) c = Not(b) }""")
@@ -25,9 +27,9 @@ def answer(request, load):
     return answer
 
 
-def read_only(array):
-    array.flags.writeable = False
-    return array
+def read_only(x):
+    x.flags.writeable = False
+    return x
 
 
 @pytest.mark.parametrize("rows", [8, 2000])
@@ -44,6 +46,9 @@ def read_only(array):
         np.asfortranarray,
         np.ndarray.tolist,
         np.ma.array,
+        memoryview,
+        lambda x: [array.array("f", row) for row in x],
+        lambda x: collections.deque(map(memoryview, x)),
         read_only,
     ],
 )
@@ -136,8 +141,39 @@ def test_a_tensor_past_the_limit_is_refused_without_being_copied(load):
         {"fps": 0}, {"budget_ms": float("nan")}, {"threads": 1.5}, {"max_pending": "9"},
         {"device": "cuda:x"}, {"slice_ms": 1}, {"provider_options": {"a": 1}},
         {"model": 5}, {"model": "m", "slice_ms": -1}, {"model": "m", "outputs": []},
+        {"cache_dir": 5}, {"cache_dir": "a\0"}, {"device": "cuda", "provider_options": "a=b"},
+        {"model": "m", "outputs": 5}, {"max_restarts": 0.5}, {"timeline": "t.json"}, {"fps": 10**400},
     ],
 )  # fmt: skip
 def test_bad_options_are_refused_at_once(options):
     with pytest.raises(asyncinfer.UsageError):
         asyncinfer.Runtime(**options)
+
+
+def test_other_calls_name_a_wrong_option_too(load):
+    model, x = load(chain()), floats(1, 8)
+    job = model.submit(x)
+    for call in (
+        lambda: model.stream(state=["y"]),
+        lambda: model.stream(deadline_ms=-1),
+        lambda: model.stream(keep="last"),
+        lambda: model.submit(x, priority=1 << 80),
+        lambda: model.wait_ready("1"),
+        lambda: job.wait(math.nan),
+        lambda: job.add_done_callback(None),
+    ):
+        with pytest.raises(asyncinfer.UsageError, match="must be"):
+            call()
+    assert model.wait_ready(math.inf) and model.submit(x).wait(1e300).shape == (1, 8)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [[floats(200_000)] * 2, ["a" * 2000] * 1000, np.array(["a" * 2000] * 1000, object), [[0.5] * 1000] * 300],
+    ids=["sequence", "strings", "array of strings", "lists"],
+)  # fmt: skip
+def test_every_kind_of_input_counts_towards_the_limit_on_bytes(value):
+    with asyncinfer.Runtime(echo("float"), max_pending_bytes=1 << 20) as runtime:
+        for call in (runtime.submit, runtime.stream().push):
+            with pytest.raises(asyncinfer.LimitError, match="max_pending_bytes"):
+                call({"x": value})

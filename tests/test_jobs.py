@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import numpy as np
+import onnx
 import pytest
 
 import asyncinfer
@@ -16,7 +17,10 @@ from .helpers import (
     chain,
     count,
     counter,
+    echo,
     floats,
+    is_gone,
+    parse,
     plain,
     python,
     session,
@@ -133,20 +137,68 @@ def test_limits_refuse_submit_and_host_calls_go_on_while_the_worker_is_stopped()
         assert runtime.statistics().pending_bytes == 0
 
 
-def test_a_callback_that_fails_or_waits_harms_nothing(shared_runtime, load, monkeypatch):
-    errors = []
+def test_a_callback_may_fail_or_wait(shared_runtime, load, monkeypatch):
+    errors, results = [], []
     monkeypatch.setattr("sys.excepthook", lambda kind, *_: errors.append(kind))
-    model = load(chain())
+    model, x = load(chain()), floats(1, 8)
     with stopped(shared_runtime):
-        job = model.submit(floats(1, 8))
+        job = model.submit(x)
         job.add_done_callback(lambda _: sys.exit())
-        job.add_done_callback(lambda _: load(chain(3)).wait_ready())
-        job.add_done_callback(lambda _: model.submit(floats(1, 8)).wait())
-    until(lambda: len(errors) == 3)
-    assert errors == [SystemExit, asyncinfer.UsageError, asyncinfer.UsageError]
+        job.add_done_callback(lambda _: results.append(model.submit(x).wait()))
+    assert_identical(until(lambda: results)[0], job.result())
+    assert errors == [SystemExit]
     threads = []
     job.add_done_callback(lambda _: threads.append(threading.current_thread()))
     assert threads == [threading.current_thread()]
+
+
+def test_blocked_callbacks_hold_up_neither_results_nor_other_callbacks_nor_closing():
+    gate, called = threading.Event(), []
+    with asyncinfer.Runtime(counter()) as runtime:
+        runtime.wait_ready()
+        with stopped(runtime) as process:
+            jobs = [runtime.submit(count(n)) for n in (1, 2, 3, FOREVER, FOREVER)]
+            for index, job in enumerate(jobs):
+                job.add_done_callback(called.append if index == 2 else lambda _: gate.wait())
+        jobs[2].wait()
+        until(lambda: called)
+        assert jobs[3].cancel()
+    assert is_gone(process) and jobs[4].state == "cancelled"
+    gate.set()
+
+
+def test_metadata_is_the_models_own_and_read_only(shared_runtime, load):
+    source, pairs = (
+        parse("g (float x) => (float y) { y = Neg(x) }"),
+        {"names": "{0: 'cät'}", "x": ""},
+    )
+    onnx.helper.set_model_props(source, pairs)
+    for _ in ("optimised", "cached"):
+        with stopped(shared_runtime):
+            model = load(source.SerializeToString())
+            assert model.metadata is None
+        model.wait_ready()
+        assert model.metadata == pairs
+    with pytest.raises(TypeError):
+        model.metadata["x"] = "y"
+
+
+@pytest.mark.parametrize("count", [0, 3, 20_000])
+def test_strings_and_sequences_of_any_size_go_there_and_back(load, count):
+    strings = load(echo("string[N, 2]"))
+    text = "g (seq(float[?]) x) => (seq(float[?]) y) { y = Identity(x) }"
+    sequences, texts = (
+        load(build(text)),
+        np.array([f"é{n}" * (n % 9) for n in range(2 * count)], object),
+    )
+    arrays = [floats(50_000 if n % 5000 == 1 else n % 7, seed=n) for n in range(max(1, count))]
+    for _ in ("while it loads", "once it has"):
+        for model, x in ((strings, texts.reshape(-1, 2)), (sequences, arrays)):
+            job = model.submit(x)
+            kept = job.wait()
+            model.submit(x[::-1]).wait()
+            assert_identical(kept, x)
+            assert_identical(job.inputs["x"], x)
 
 
 def test_outputs_picks_inner_tensors(load):

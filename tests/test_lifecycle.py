@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 
+import numpy as np
 import psutil
 import pytest
 
@@ -187,6 +188,37 @@ def test_a_forked_child_is_refused_and_the_parent_goes_on(tmp_path):
         print(np.array_equal(runtime.submit(x).wait(), expected))
     """
     assert python(script, tmp_path / "m.onnx").split() == ["True"] * 5
+
+
+def test_memory_that_was_in_use_at_a_fork_is_freed_once_the_child_has_gone(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(chain())
+    script = """
+        import os, sys, time, numpy as np, psutil, asyncinfer
+        with asyncinfer.Runtime(sys.argv[1]) as runtime:
+            x, me = np.ones((250_000, 8), "f"), psutil.Process()
+            for round in range(40):
+                (job := runtime.submit(x)).wait().sum()
+                if not os.fork():
+                    os._exit(0)
+                os.wait()
+                print(me.memory_info().rss >> 20, me.num_fds())
+    """
+    megabytes, descriptors = np.loadtxt(python(script, tmp_path / "m.onnx").splitlines()).T
+    assert megabytes[-1] < megabytes[10] + 60 and descriptors[-1] <= descriptors[10] + 3
+
+
+def test_a_runtime_that_is_dropped_ends_with_a_warning_once_nothing_can_use_it():
+    runtime = asyncinfer.Runtime(chain())
+    stream, process = runtime.stream(), worker(runtime)
+    del runtime
+    assert_identical((job := stream.push(X)).wait(), plain(chain(), X))
+    with pytest.warns(ResourceWarning, match="never closed"):
+        del stream
+        until(lambda: is_gone(process))
+    assert_identical(job.result(), plain(chain(), X))
+    with pytest.warns(ResourceWarning, match="never closed") as warned:
+        assert_identical(asyncinfer.Runtime(chain()).submit(X).wait(), plain(chain(), X))
+        until(lambda: len(warned))
 
 
 def footprint(*processes):

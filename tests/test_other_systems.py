@@ -53,6 +53,7 @@ def test_tensors_cross_a_channel(become, platform):
             "small": floats(3),
             "large": floats(3000, 3000),
             "text": np.array(["a" * 10**6], object),
+            "map": {"a" * 10**6: 1},
         }
         sender.post(
             messages.Example(1, {name: tensors.pack(value, arena) for name, value in sent.items()})

@@ -13,7 +13,7 @@ import asyncinfer
 from asyncinfer._planning.cache import StoredPlan
 from asyncinfer._vocabulary.messages import Load
 from asyncinfer._vocabulary.plan import Plan
-from asyncinfer._worker.models import Model, Program
+from asyncinfer._worker.models import LoadedModel, Program
 
 from .helpers import (
     SLICING,
@@ -39,7 +39,7 @@ def planned(*costs_ms, **shapes):
 
 
 def model_with(*programs):
-    model = Model(Load(*[None] * len(Load._fields)))
+    model = LoadedModel(Load(*[None] * len(Load._fields)))
     for program in programs:
         model.adopt([program])
     return model

@@ -109,7 +109,7 @@ def test_the_command_line_takes_both(tmp_path):
         ({"session_options": {"session.set_denormal_as_zero": 1}}, "cannot be honoured"),
         ({"session_options": {"use_tf32": 0}}, "provider_options"),
         ({"session_options": ort.SessionOptions()}, "a dict by key"),
-        ({"custom_ops": [3]}, "libraries' paths"),
+        ({"custom_ops": [3]}, "must be a path"),
         ({"device": "cuda", "provider_options": {"session.disable_prepacking": 1}}, "goes in session_options"),
         ({"device": "cpu", "provider_options": {"use_tf32": 0}}, "would be ignored"),
     ],

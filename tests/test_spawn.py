@@ -31,7 +31,11 @@ def test_a_two_stage_pipeline_moves_on_in_the_first_frame_after_each_result():
             with runtime.frame():
                 assert runtime.statistics().submitted == submitted
             # The gap: the job ends, and trio's helper thread reports it.
-            until(lambda n=submitted: runtime.statistics().done == n and runtime._guest._run.ticks)
+            until(
+                lambda n=submitted: (
+                    runtime.statistics().done == n and runtime._frames.guest._run.ticks
+                )
+            )
         runtime.begin_frame()
         assert_identical(task.result(), plain(chain(), plain(chain(), floats(1, 8))))
         assert signal.getsignal(signal.SIGINT) is interrupt
@@ -101,3 +105,47 @@ def test_spawn_works_inside_another_event_loop(library):
             assert_identical(task.result(), await runtime.infer(floats(1, 8)))
 
     trio.run(main) if library is trio else asyncio.run(main())
+
+
+def test_step_advances_coroutines_and_marks_no_frame():
+    with asyncinfer.Runtime(chain()) as runtime:
+        task = runtime.spawn(runtime.infer, floats(1, 8))
+        until(lambda: runtime.step() or task.done())
+        assert_identical(task.result(), plain(chain(), floats(1, 8)))
+        assert (runtime.statistics().frames, runtime.statistics().mode) == (0, "no frames")
+
+
+def test_after_draw_resumes_within_each_end_mark():
+    async def watch():
+        while True:
+            await runtime.after_draw()
+            seen.append(drawn)
+
+    seen = []
+    with asyncinfer.Runtime(step_budget_ms=60_000) as runtime:
+        runtime.spawn(watch)
+        for frame in range(20):
+            with runtime.frame():
+                runtime.step()
+                drawn = frame
+            assert seen == list(range(frame + 1))
+        with pytest.raises(asyncinfer.UsageError, match="spawned"):
+            asyncio.run(runtime.after_draw())
+
+
+def test_spawn_says_what_is_wrong(monkeypatch):
+    with asyncinfer.Runtime() as runtime:
+        with pytest.raises(asyncinfer.UsageError, match="takes an async function, but len gave 0"):
+            runtime.spawn(len, "")
+        task = runtime.spawn(trio.sleep, 0)
+        with pytest.raises(asyncinfer.UnfinishedError, match=r"runtime\.step\(\)"):
+            task.result()
+        with pytest.warns(RuntimeWarning, match="nothing has advanced"):
+            runtime.close()
+    monkeypatch.setattr("asyncinfer._host.guest._NEGLECT_S", 0)
+    with (
+        asyncinfer.Runtime() as runtime,
+        pytest.warns(RuntimeWarning, match="nothing has") as warned,
+    ):
+        runtime.spawn(trio.sleep, 0)
+        until(lambda: len(warned))

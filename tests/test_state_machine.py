@@ -1,6 +1,8 @@
 """Random sequences of everything that can be done to a runtime."""
 
 import collections
+import contextlib
+import threading
 
 import numpy as np
 from hypothesis import HealthCheck, settings
@@ -15,6 +17,7 @@ from .helpers import (
     assert_identical,
     chain,
     floats,
+    interrupted,
     plain,
     session,
     until,
@@ -23,6 +26,8 @@ from .helpers import (
 
 SOURCES = [(chain(2), {"slice_ms": 0}), (chain(3), {"max_batch": 4000})]
 EXPECTED_REFUSALS = asyncinfer.ClosedError, asyncinfer.StateLostError, asyncinfer.LimitError
+ZEROS = np.zeros((1, 4), np.float32)
+KEEPS = "newest", "all"
 PICK = st.integers(0, 99)
 
 
@@ -35,7 +40,9 @@ class Machine(RuleBasedStateMachine):
         self.recurrent = self.runtime.load(
             RECURRENT, example={"x": floats(1, 4), "h": floats(1, 4)}
         )
-        self.stateful, self.histories = self.recurrent.stream(state={"next": "h"}), [[]]
+        self.stateful = [self.recurrent.stream(state={"next": "h"}, keep=k) for k in KEEPS]
+        self.histories, self.polled, self.untracked = ([[]], [[]]), [], 0
+        self.racing = set()
 
     def track(self, start, reference, x):
         try:
@@ -51,7 +58,7 @@ class Machine(RuleBasedStateMachine):
     def load(self, which):
         source, options = SOURCES[which % 2]
         model = self.runtime.load(source, example=floats(2000, 8), **options)
-        self.models.append((model, model.stream(), session(source)))
+        self.models.append((model, model.stream(keep=KEEPS[which // 2 % 2]), session(source)))
 
     @rule(
         which=PICK,
@@ -71,16 +78,40 @@ class Machine(RuleBasedStateMachine):
         for _ in range(burst):
             self.track(stream.push, reference, floats(700, 8, seed=len(self.jobs)))
 
-    @rule(burst=st.integers(1, 4))
-    def push_with_state(self, burst):
+    @rule(which=st.integers(0, 1), burst=st.integers(1, 4))
+    def push_with_state(self, which, burst):
         for _ in range(burst):
-            if job := self.track(self.stateful.push, None, floats(1, 4, seed=len(self.jobs))):
-                self.histories[-1].append(job)
+            if job := self.track(
+                self.stateful[which].push, None, floats(1, 4, seed=len(self.jobs))
+            ):
+                self.histories[which][-1].append(job)
 
     @rule()
-    def reset(self):
-        self.stateful.reset()
-        self.histories.append([])
+    def poll(self):
+        with contextlib.suppress(*EXPECTED_REFUSALS, asyncinfer.WorkerError):
+            self.polled += iter(self.stateful[1].poll, None)
+
+    @rule(which=st.integers(0, 1))
+    def reset(self, which):
+        self.stateful[which].reset()
+        self.histories[which].append([])
+
+    @rule(which=st.integers(0, 1))
+    def reset_from_another_thread_while_pushing(self, which):
+        first = len(self.jobs)
+        (thread := threading.Thread(target=self.stateful[which].reset)).start()
+        self.push_with_state(which, 4)
+        thread.join()
+        self.racing.update(job for job, _, _ in self.jobs[first:])
+        self.reset(which)
+
+    @rule(which=PICK, point=st.integers(0, 70), what=st.sampled_from(["submit", "push", "reset"]))
+    def interrupt(self, which, point, what):
+        (model, stream, _), x = self.models[which % len(self.models)], floats(700, 8)
+        calls = {"submit": lambda: model.submit(x), "push": lambda: stream.push(x)}
+        with contextlib.suppress(*EXPECTED_REFUSALS):
+            self.untracked += 1
+            interrupted(point, calls.get(what, stream.reset))
 
     @rule(back=st.integers(1, 6))
     def cancel(self, back):
@@ -116,17 +147,27 @@ class Machine(RuleBasedStateMachine):
         with self.runtime:
             self.settle()
             until(lambda: not self.runtime.statistics().pending_bytes)
-        assert self.runtime.statistics().submitted == len(self.jobs)
+        assert 0 <= self.runtime.statistics().submitted - len(self.jobs) <= self.untracked
+        until(lambda: len(self.endings) == len(self.jobs))
+        places = {job: place for place, (job, _, _) in enumerate(self.jobs)}
+        assert self.polled == sorted(self.polled, key=places.get)
+        assert not [
+            job for history in self.histories[1] for job in history if job.state == "dropped"
+        ]
         for job, reference, x in self.jobs:
             assert self.endings[job] == 1
             if job.state == "done" and reference:
                 np.testing.assert_allclose(job.result(), plain(reference, x), atol=1e-6)
             elif job.state == "failed":
-                assert isinstance(job._value, asyncinfer.WorkerError | asyncinfer.StateLostError)
-        for history in self.histories:
-            state = np.zeros((1, 4), np.float32)
+                assert isinstance(
+                    job._job.value, asyncinfer.WorkerError | asyncinfer.StateLostError
+                )
+        for history in (*self.histories[0], *self.histories[1]):
+            state, may_restart = ZEROS, True
             for job in (job for job in history if job.state == "done"):
                 step = plain(RECURRENT, job.inputs | {"h": state})
+                if may_restart and job in self.racing and (job.result()["y"] != step["y"]).any():
+                    step, may_restart = plain(RECURRENT, job.inputs | {"h": ZEROS}), False
                 assert_identical(job.result()["y"], step["y"])
                 state = step["next"]
 

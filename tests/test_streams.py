@@ -1,3 +1,6 @@
+import json
+import threading
+
 import numpy as np
 import pytest
 
@@ -8,6 +11,7 @@ from .helpers import (
     RECURRENT,
     assert_balanced,
     assert_identical,
+    build,
     chain,
     count,
     counter,
@@ -16,6 +20,7 @@ from .helpers import (
     session,
     stopped,
     until,
+    worker,
 )
 
 
@@ -77,7 +82,7 @@ def test_async_for_ends_when_the_stream_closes(load, run):
 @pytest.mark.parametrize("rows", [2, 3000])
 def test_a_recurrent_stream_equals_the_model_stepped_by_hand(shared_runtime, load, rows, slice_ms):
     stream, by_hand = (
-        load(RECURRENT, slice_ms=slice_ms).stream(state={"next": "h"}),
+        load(RECURRENT, slice_ms=slice_ms).stream(state={"next": "h"}, keep="newest"),
         session(RECURRENT),
     )
     for initial in (floats(rows, 4, seed=99), None, floats(rows, 4, seed=98)):
@@ -106,3 +111,90 @@ def test_state_must_name_an_output_and_an_input(load):
         model.stream(state={"h": "next"}).push(floats(1, 4)).wait()
     with pytest.raises(asyncinfer.UsageError, match="'g' is no input"):
         model.stream(state={"next": "g"})
+
+
+def test_a_stream_with_state_loses_nothing_and_gives_every_result_in_order(shared_runtime, load):
+    stream, state, polled = load(RECURRENT).stream(state={"next": "h"}), floats(1, 4) * 0, []
+    chunks, by_hand = floats(111, 1, 4), session(RECURRENT)
+    for start in range(0, len(chunks), 3):  # The first come while it loads.
+        for index in range(start, start + 3):
+            stream.push(chunks[index], tag=index)
+        polled += filter(None, [stream.poll()])
+    polled += [until(stream.poll) for _ in chunks[len(polled) :]]
+    assert [job.tag for job in polled] == list(range(111)) and stream.poll() is None
+    for job, x in zip(polled, chunks, strict=True):
+        y, state = plain(by_hand, {"x": x, "h": state}).values()
+        assert_identical(job.result()["y"], y)
+
+
+def test_keeping_all_raises_each_failure_in_its_place_and_at_the_limit():
+    with asyncinfer.Runtime(RECURRENT, max_pending=3) as runtime:
+        stream = runtime.stream(keep="all")
+        jobs = [stream.push({"x": floats(2, 4), "h": floats(rows, 4)}) for rows in (2, 3, 2)]
+        for _ in ("while they are pending", "and until they are polled"):
+            with pytest.raises(asyncinfer.LimitError, match="max_pending=3"):
+                stream.push({"x": floats(2, 4), "h": floats(2, 4)})
+            until(jobs[2].done)
+        assert stream.poll() is jobs[0]
+        with pytest.raises(asyncinfer.InferenceError):
+            stream.poll()
+        assert stream.poll() is jobs[2]
+        for _ in range(10):  # A result that has been waited for need not be polled.
+            stream.push(jobs[0].inputs).wait()
+
+
+STATES = {
+    "a batch axis under another name": ("[2, 3, 4]", "float[B, T, 4] x, float[1, M, 4] h", "m = ReduceMax<axes = [1], keepdims = 0>(x) next = Add(h, m)", (1, 2, 4)),
+    "a batch axis with no name": ("[3, 4]", "float[?, 4] x, float[2, ?, 4] h", "next = Add(h, x)", (2, 3, 4)),
+    "a batch axis that comes second": ("[5, 3, 4]", "float[?, ?, 4] x, float[1, ?, 4] h", "m = ReduceMax<axes = [0]>(x) next = Add(h, m)", (1, 3, 4)),
+    "a cache": ("[1, 1, 4]", "float[1, T, 4] x, float[1, past, 4] h", "next = Concat<axis = 1>(h, x)", (1, 0, 4)),
+    "a cache of a batch": ("[2, 3, 4]", "float[B, T, 4] x, float[B, past, 4] h", "next = Concat<axis = 1>(h, x)", (2, 0, 4)),
+    "a cache with no names": ("[1, 1, 4]", "float[?, ?, 4] x, float[?, ?, 4] h", "next = Concat<axis = 1>(h, x)", (1, 0, 4)),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_zero_state_finds_its_sizes(load, name):
+    shape, inputs, body, first = STATES[name]
+    source = build(f"g ({inputs}) => (y, next) {{ {body} y = Neg(next) }}", opset=17)
+    stream, state = load(source).stream(state={"next": "h"}), np.zeros(first, np.float32)
+    for x in floats(3, *json.loads(shape)):
+        y, state = plain(source, {"x": x, "h": state}).values()
+        assert_identical(stream.push(x).wait()["y"], y)
+
+
+def test_a_state_whose_size_cannot_be_found_is_asked_for(load):
+    text = "g (float[4] x, float[H] h) => (y, next) { next = Add(h, w) y = Neg(x) }"
+    stream = load(build(text, w=floats(7))).stream(state={"next": "h"})
+    with pytest.raises(asyncinfer.InputError, match="give its value in the first push"):
+        stream.push(floats(4)).wait()
+    stream.reset()
+    assert_identical(stream.push({"x": floats(4), "h": floats(7)}).wait()["y"], -floats(4))
+
+
+def test_a_push_that_races_with_a_reset_never_runs_on_the_old_state(load):
+    class Slow:
+        """It is being copied while another thread resets the stream."""
+
+        nbytes = 16
+
+        def __array__(self, dtype=None, copy=None):
+            (resetting := threading.Thread(target=stream.reset)).start()
+            resetting.join()
+            return x
+
+    stream, x = load(RECURRENT).stream(state={"next": "h"}), floats(1, 4)
+    first = stream.push(x).wait()
+    assert_identical(stream.push(Slow()).wait(), first)
+
+
+def test_a_stream_that_is_dropped_finishes_its_jobs_and_frees_its_state(shared_runtime, load):
+    text = "g (float[1] x, float[20000000] h) => (y, next) { next = Add(h, x) y = Neg(x) }"
+    model, process = load(build(text)), worker(shared_runtime)
+    model.wait_ready()
+    for _ in range(2):
+        before = process.memory_info().rss
+        for _ in range(5):
+            assert model.stream(state={"next": "h"}).push([1]).wait()["y"] == -1
+            until(lambda: not model._model.streams)
+    assert process.memory_info().rss < before + (100 << 20)

@@ -176,8 +176,8 @@ def test_every_form_has_the_same_threads_and_the_worker_at_most_1024(threads):
     assert (threads - 1) * job.timing.slices < most <= 1024
 
 
-@pytest.mark.parametrize(("room", "outcome"), [(600, "slices"), (100, "ulimit -u")])
-def test_a_low_limit_on_threads_gives_longer_slices_or_an_error(tmp_path, room, outcome):
+@pytest.mark.parametrize(("spare", "outcome"), [(600, "slices"), (100, "ulimit -u")])
+def test_a_low_limit_on_threads_gives_longer_slices_or_an_error(tmp_path, spare, outcome):
     (tmp_path / "m.onnx").write_bytes(many_nodes("Tanh"))
     script = """
         import os, resource, sys, threading, numpy as np, psutil, asyncinfer
@@ -193,9 +193,9 @@ def test_a_low_limit_on_threads_gives_longer_slices_or_an_error(tmp_path, room, 
             print(psutil.Process(runtime.statistics().worker_pid or 1).num_threads())
     """
     *lines, threads = python(
-        script, tmp_path / "m.onnx", room, 8 if room > 100 else 200
+        script, tmp_path / "m.onnx", spare, 8 if spare > 100 else 200
     ).splitlines()
-    assert outcome in lines[0] and int(threads) <= room / 2
+    assert outcome in lines[0] and int(threads) <= spare / 2
 
 
 @pytest.mark.parametrize("lends", [False, True])

@@ -36,7 +36,7 @@ void main() {
 
 
 @dataclass(frozen=True)
-class Load:
+class Workload:
     """Shares of the frame's time, on an otherwise idle machine."""
 
     logic: float
@@ -50,16 +50,16 @@ class Load:
 
 
 LOADS = {
-    "light": Load(0.15, 0.15),
-    "medium": Load(0.25, 0.25),
-    "heavy": Load(0.35, 0.35),
-    "tight": Load(0.425, 0.425),
-    "logic": Load(0.55, 0),
-    "bursty": Load(0.15, 0.15, burst=2.5),
-    "varied": Load(0.275, 0.275, spread=0.5),
-    "spell": Load(0.35, 0.35, spell=20),
-    "shapes": Load(0.25, 0.25),
-    "gpu-bound": Load(0.05, 0.70),
+    "light": Workload(0.15, 0.15),
+    "medium": Workload(0.25, 0.25),
+    "heavy": Workload(0.35, 0.35),
+    "tight": Workload(0.425, 0.425),
+    "logic": Workload(0.55, 0),
+    "bursty": Workload(0.15, 0.15, burst=2.5),
+    "varied": Workload(0.275, 0.275, spread=0.5),
+    "spell": Workload(0.35, 0.35, spell=20),
+    "shapes": Workload(0.25, 0.25),
+    "gpu-bound": Workload(0.05, 0.70),
 }
 _SPELL_LOAD = 1.25
 

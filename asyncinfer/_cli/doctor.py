@@ -13,6 +13,7 @@ from typing import Any
 
 from .. import Error, Runtime
 from .._bench.context import Context, NoContext
+from .._host.graphics import RuntimePort
 from .._planning import space
 from .._transport import system
 from ..gl._api import Api
@@ -57,8 +58,8 @@ def run(arguments: Namespace) -> int:
 def _try_device(name: str) -> dict[str, Any]:
     """In a worker, as a program would, so that a driver that crashes is only a finding."""
     with Runtime(device=name, max_restarts=0) as runtime:
-        _wait_for(lambda: runtime.device or runtime._dispatcher.error)
-        detail = runtime.device or runtime._dispatcher.error or "the worker does not answer"
+        _wait_for(lambda: runtime.device or RuntimePort.of(runtime).error)
+        detail = runtime.device or RuntimePort.of(runtime).error or "the worker does not answer"
         return {"loads": runtime.device is not None, "detail": str(detail)}
 
 
@@ -67,7 +68,7 @@ def _try_gl(device: str) -> dict[str, Any]:
         with Context() as context, Runtime(device=device) as runtime:
             api = Api()
             with ThreadPoolExecutor(1) as helper:
-                bridge = Bridge(api, runtime._dispatcher, helper)
+                bridge = Bridge(api, RuntimePort.of(runtime), helper)
                 _wait_for(lambda: bridge.is_open() or bridge.is_decided)
             bridge.delete()
             return {

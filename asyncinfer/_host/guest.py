@@ -1,18 +1,30 @@
 """Coroutines inside a loop that the user does not own: trio as a guest of the frame marks."""
 
+import inspect
 import signal
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 from .._vocabulary import now_ms
-from .._vocabulary.errors import JobCancelled, UnfinishedError
+from .._vocabulary.errors import JobCancelled, UnfinishedError, UsageError
+from .loops import Signal, current_loop
+
+T = TypeVar("T")
 
 _CLOSE_MS = 1000.0
+_NEGLECT_S = 3.0
+_NEGLECTED = (
+    "nothing has advanced the coroutines that were spawned; mark frames, or call runtime.step() "
+    "from a timer"
+)
 
 _threads = threading.local()
+_current: ContextVar["Guest | None"] = ContextVar("guest", default=None)
 
 
 class Spawned:
@@ -20,7 +32,7 @@ class Spawned:
 
     def __init__(self, scope: Any) -> None:
         self._scope = scope
-        self._ended = False
+        self._has_begun = self._ended = False
         self._value: Any = None
         self._error: BaseException | None = None
 
@@ -30,7 +42,9 @@ class Spawned:
     def result(self) -> Any:
         """Give what the coroutine returned, or raise what it raised. Never waits."""
         if not self._ended:
-            raise UnfinishedError("the coroutine has not finished")
+            raise UnfinishedError(
+                "the coroutine has not finished" if self._has_begun else _NEGLECTED
+            )
         if self._error is not None:
             raise self._error
         return self._value
@@ -49,6 +63,9 @@ class _GuestRun:
         self.users = 0
         self.stop = trio.Event()
         self.has_ended = False
+        self.spinning = 0
+        """Tasks that wait for an end mark. They stay runnable, or trio would go to sleep on a
+        thread of its own, and could not be woken within that mark."""
         interrupt = signal.getsignal(signal.SIGINT)
         trio.lowlevel.start_guest_run(
             self.stop.wait,
@@ -80,17 +97,25 @@ class Guest:
             self._run = _threads.run = _GuestRun(trio)
         if self._run:
             self._run.users += 1
+        self.has_frames = self._is_drawn = self._was_advanced = False
+        self._reminder: threading.Timer | None = None
+        self._at_end_mark: list[Callable[[], None]] = []
 
     @property
     def is_here(self) -> bool:
         return threading.get_ident() == self._thread
 
+    @property
+    def is_inside(self) -> bool:
+        return _current.get() is self
+
     def spawn(self, function: Callable[..., Awaitable[Any]], arguments: tuple[Any, ...]) -> Spawned:
         async def spawned() -> None:
-            task._error = JobCancelled("the coroutine was cancelled")
+            task._has_begun, task._error = True, JobCancelled("the coroutine was cancelled")
+            _current.set(self)
             try:
                 with task._scope:
-                    task._value, task._error = await function(*arguments), None
+                    task._value, task._error = await awaitable, None
             except self._trio.Cancelled:
                 raise
             except BaseException as error:
@@ -100,28 +125,74 @@ class Guest:
                 task._ended = True
                 self._tasks.discard(task)
 
+        if not inspect.isawaitable(awaitable := function(*arguments)):
+            name = getattr(function, "__qualname__", function)
+            raise UsageError(f"spawn() takes an async function, but {name} gave {awaitable!r}")
+        if self._run and not self._was_advanced and self._reminder is None:
+            self._reminder = threading.Timer(_NEGLECT_S, self._remind)
+            self._reminder.daemon = True
+            self._reminder.start()
         task = Spawned(self._trio.CancelScope())
         self._tasks.add(task)
         self._trio.lowlevel.spawn_system_task(spawned, name=function)
         return task
 
-    def step(self, budget_ms: float) -> None:
+    def step(self, budget_ms: float, *, ends_frame: bool) -> None:
         """Run coroutines until all wait or the budget is spent, then raise what one has raised."""
-        if (
-            self._run
-            and self._run.ticks
-            and self.is_here
-            and not self._trio.lowlevel.in_trio_task()
-        ):
-            ticks, until_ms = self._run.ticks, now_ms() + budget_ms
-            ticks.popleft()()
-            while ticks and now_ms() < until_ms:
-                ticks.popleft()()
+        if self.is_here:
+            if not self._was_advanced:
+                self._stop_reminder()
+            if ends_frame and self._at_end_mark:
+                calls, self._at_end_mark = self._at_end_mark, []
+                for call in calls:
+                    call()
+            if self._run and self._run.ticks and not self._trio.lowlevel.in_trio_task():
+                self._is_drawn = ends_frame
+                try:
+                    self._tick(self._run, budget_ms)
+                finally:
+                    self._is_drawn = False
         if self._errors:
             raise self._errors.popleft()
 
+    async def after_draw(self) -> None:
+        await self.at_end_mark(lambda: None)
+
+    async def at_end_mark(self, work: Callable[[], T]) -> T:
+        """`work` is done within the mark even under the host's own trio, where the task is not."""
+
+        def call() -> None:
+            try:
+                results.append(work())
+            except Exception as error:
+                errors.append(error)
+            done.set()
+
+        results, errors, done, run = list[T](), list[Exception](), Signal(), self._run
+        self._at_end_mark.append(call)
+        try:
+            if run is None:
+                await current_loop().until(done)
+            while run and not done.is_set:
+                run.spinning += 1
+                try:
+                    await self._trio.lowlevel.checkpoint()
+                finally:
+                    run.spinning -= 1
+        finally:
+            if call in self._at_end_mark:
+                self._at_end_mark.remove(call)
+        if errors:
+            raise errors[0]
+        return results[0]
+
+    @property
+    def awaits_drawing(self) -> bool:
+        return self.has_frames and not self._is_drawn
+
     def close(self) -> bool:
         """Cancel the coroutines and let them clean up. Says False if called from one of them."""
+        is_neglected = self._stop_reminder() and bool(self._tasks)
         for task in list(self._tasks):
             task.cancel()
         run = self._run
@@ -133,7 +204,28 @@ class Guest:
             if not run.users:
                 run.stop.set()
                 self._drain(run, lambda: run.has_ended)
+        if is_neglected:
+            warnings.warn(_NEGLECTED, RuntimeWarning, stacklevel=1)
         return True
+
+    def _remind(self) -> None:
+        if self._stop_reminder():
+            warnings.warn(_NEGLECTED, RuntimeWarning, stacklevel=1)
+
+    def _stop_reminder(self) -> bool:
+        reminder, self._reminder, self._was_advanced = self._reminder, None, True
+        if reminder:
+            reminder.cancel()
+        return reminder is not None
+
+    def _tick(self, run: _GuestRun, budget_ms: float) -> None:
+        until_ms, quiet_ticks, is_first = now_ms() + budget_ms, 0, True
+        while run.ticks and (is_first or now_ms() < until_ms) and quiet_ticks < 2:
+            run.ticks.popleft()()
+            is_first = False
+            if run.spinning:  # News that one tick fetches makes a task runnable in the next.
+                runnable = self._trio.lowlevel.current_statistics().tasks_runnable
+                quiet_ticks = quiet_ticks + 1 if runnable <= run.spinning else 0
 
     def _drain(self, run: _GuestRun, is_over: Callable[[], bool]) -> None:
         until_ms = now_ms() + _CLOSE_MS
@@ -142,3 +234,9 @@ class Guest:
                 run.ticks.popleft()()
             else:
                 time.sleep(0.0005)
+
+
+async def once_drawn(read: Callable[[], T]) -> T:
+    """In a spawned coroutine, put off a read of the screen until the frame has been drawn."""
+    guest = _current.get()
+    return await guest.at_end_mark(read) if guest and guest.awaits_drawing else read()

@@ -1,6 +1,5 @@
 """Checking the caller's inputs against the model, and taking a copy for the worker."""
 
-import copy
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -8,11 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._transport import tensors
-from .._transport.memory import Arena, release_with
+from .._transport.leases import release_with
+from .._transport.memory import Arena
 from .._vocabulary.errors import InputError, LimitError
 from .._vocabulary.limits import MAX_TENSOR_BYTES
-from .._vocabulary.messages import Packed
+from .._vocabulary.messages import Block, DeviceBuffer, Packed
 from .._vocabulary.plan import Shape, TensorSpec
+
+_NUMBERS = float, int, bool
+_DEEPEST = 64
 
 
 class Placed(NamedTuple):
@@ -22,47 +25,110 @@ class Placed(NamedTuple):
     owner: Any
 
 
-Feeds = tuple[dict[str, Packed], dict[str, Any]]
-"""What to send, and the owners of the shared memory that it points into."""
+class Inputs:
+    """A job's own copy of what it was given."""
+
+    __slots__ = ("feeds", "kept", "nbytes")
+
+    def __init__(self, nbytes: int, feeds: dict[str, Packed] | None, kept: Any) -> None:
+        self.nbytes, self.feeds = nbytes, feeds
+        self.kept = kept
+        """The owners of the memory that `feeds` point into; until there are feeds, a snapshot."""
+
+    def values(self) -> dict[str, Any]:
+        return {name: _read_only(self._value(name, p)) for name, p in (self.feeds or {}).items()}
+
+    def _value(self, name: str, packed: Packed) -> Any:
+        if type(packed.data) is DeviceBuffer:
+            return self.kept[name].download()
+        if packed.parts:
+            return tensors.join(packed, self.kept[name], lambda: None)
+        return self.kept[name] if name in self.kept else tensors.unpack(packed, {})
 
 
 def place(dtype: np.dtype[Any], shape: Shape, arena: Arena) -> Placed:
     packed, array = tensors.reserve(dtype, shape, arena)
-    release_with(array, arena.free, packed[2])
+    assert type(packed.data) is Block
+    release_with(array, arena.free, packed.data)
     return Placed(packed, array)
 
 
-def size_of(inputs: Any) -> int:
-    """The bytes that a job would hold. Raises if one tensor is past the limit."""
-    if type(inputs) is not np.ndarray:
-        if type(inputs) is dict or isinstance(inputs, Mapping):
-            return sum(map(size_of, inputs.values()))
-        inputs = inputs.owner if type(inputs) is Placed else inputs
-    size = int(getattr(inputs, "nbytes", 0))
+def size_of(value: Any, depth: int = 0) -> int:
+    """The bytes that a job would hold. Raises if one input is past the limit."""
+    kind = type(value)
+    if kind is np.ndarray and not value.dtype.hasobject:
+        size: int = value.nbytes
+    elif depth > _DEEPEST:
+        raise InputError("an input holds itself, or is nested too deeply to be an array")
+    elif kind is dict or isinstance(value, Mapping):
+        return sum([size_of(item, depth + 1) for item in value.values()])
+    elif kind is Placed:
+        size = value.owner.nbytes
+    elif isinstance(value, str | bytes):
+        size = 8 + len(value)
+    elif isinstance(value, list | tuple | np.ndarray):
+        size = _size_of_items(value, depth)
+    elif kind in _NUMBERS or value is None:
+        size = 8
+    else:
+        size = int(value.nbytes) if hasattr(value, "nbytes") else _as_array(value).nbytes
     if size > MAX_TENSOR_BYTES:
         raise LimitError(f"an input has {size:,} bytes, and the limit is {MAX_TENSOR_BYTES:,}")
     return size
 
 
-def snapshot(inputs: Any, arena: Arena) -> Any:
-    """Copy inputs for a model that has yet to say what it takes."""
-    if isinstance(inputs, Mapping):
-        return {name: snapshot(value, arena) for name, value in inputs.items()}
-    try:
-        if not hasattr(inputs, "__array__"):
-            return copy.deepcopy(inputs)
-        array = np.asarray(inputs)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"an input cannot be read as an array: {error}") from None
-    if array.nbytes <= tensors.INLINE_BYTES or array.dtype.kind not in "biuf":
+def snapshot(value: Any, arena: Arena | None) -> Any:
+    """Copy inputs that have passed `size_of`, for a model that has yet to say what it takes."""
+    if isinstance(value, Mapping):
+        return {name: snapshot(item, arena) for name, item in value.items()}
+    if type(value) is Placed or value is None or isinstance(value, str | bytes | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        is_flat = value and type(value[0]) in (*_NUMBERS, str)
+        return list(value) if is_flat else [snapshot(item, None) for item in value]
+    array = _as_array(value)
+    if array.dtype.hasobject and not array.ndim:
+        return value  # It is no array, and will be refused under its own name.
+    if arena is None or array.nbytes <= tensors.INLINE_BYTES or array.dtype.kind not in "biuf":
         return array.copy()
     placed = place(array.dtype, array.shape, arena)
     placed.owner[...] = array
     return placed
 
 
-class Reader:
-    """Reads the inputs of one model, less any that its stream's state supplies."""
+def _size_of_items(items: Any, depth: int) -> int:
+    if isinstance(items, np.ndarray):
+        if not items.dtype.hasobject or items.nbytes > MAX_TENSOR_BYTES:
+            return items.nbytes
+        items = items.reshape(-1)
+    if len(items) and type(items[0]) in _NUMBERS:
+        return 8 * len(items)
+    try:
+        if len(items) and isinstance(items[0], str | bytes):
+            return 8 * len(items) + sum(map(len, items))
+    except TypeError:
+        pass
+    return sum([size_of(item, depth + 1) for item in items])
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"an input cannot be read as an array: {error}") from None
+
+
+def _read_only(value: Any) -> Any:
+    if type(value) is list:
+        return list(map(_read_only, value))
+    if isinstance(value, np.ndarray):
+        value = value.view()
+        value.flags.writeable = False
+    return value
+
+
+class Converter:
+    """Converts the inputs of one model, less any that its stream's state supplies."""
 
     def __init__(self, specs: Collection[TensorSpec], arena: Arena) -> None:
         self._specs = {spec.name: spec for spec in specs}
@@ -74,7 +140,10 @@ class Reader:
         self._accepted: dict[str, tuple[np.dtype[Any], Shape, str]] = {}
         """The last type and shape that each input passed with. Most jobs repeat them."""
 
-    def read(self, inputs: Any) -> Feeds:
+    def finish(self, early: Inputs) -> Inputs:
+        return early if early.feeds is not None else self.convert(early.kept, early.nbytes)
+
+    def convert(self, inputs: Any, nbytes: int) -> Inputs:
         by_name = type(inputs) is dict or (
             type(inputs) is not np.ndarray and isinstance(inputs, Mapping)
         )
@@ -101,30 +170,38 @@ class Reader:
                     feeds[name], owners[name] = value
                     continue
                 if type(value) is not np.ndarray or value.dtype.kind == "O":
-                    feeds[name] = tensors.by_value(value)
+                    feeds[name] = packed = tensors.pack(value, self._arena)
+                    if type(packed.data) is Block:
+                        owners[name] = self._arena.bytes_of(packed.data)
+                        release_with(owners[name], self._arena.free, packed.data)
                     continue
                 accepted = self._accepted[name] = value.dtype, value.shape, value.dtype.str
             if value.nbytes <= tensors.INLINE_BYTES:
-                feeds[name] = accepted[2], accepted[1], value.tobytes()
+                feeds[name] = Packed(accepted[2], accepted[1], value.tobytes())
             else:
                 feeds[name], owners[name] = place(value.dtype, value.shape, self._arena)
                 owners[name][...] = value
-        return feeds, owners
+        return Inputs(nbytes, feeds, owners)
 
     def _convert(self, spec: TensorSpec, value: Any) -> Any:
         kind = spec.type.removeprefix("optional(")
         if value is None and spec.optional:
             return None
         if kind.startswith("seq(tensor"):
-            if not isinstance(value, list | tuple):
-                raise InputError(f"input {spec} takes a list of arrays, not {type(value).__name__}")
-            return [np.array(_typed(spec, item), order="C") for item in value]
+            if type(value) is Placed or not isinstance(value, list | tuple):
+                given = (
+                    "one array"
+                    if hasattr(value, "shape") or type(value) is Placed
+                    else type(value).__name__
+                )
+                raise InputError(f"input {spec} takes a list of arrays, not {given}")
+            return [np.asarray(_typed(spec, item), order="C") for item in value]
         if not kind.startswith("tensor"):
             return _plain(spec, value)
         if type(value) is Placed:
-            dtype = np.dtype(value.packed[0])
+            dtype = np.dtype(value.packed.dtype)
             if dtype.name == spec.dtype and dtype.isnative:
-                _check_shape(spec, value.packed[1])
+                _check_shape(spec, value.packed.shape)
                 return value
             value = value.owner
         array = _typed(spec, value)
@@ -146,6 +223,7 @@ class Reader:
 
 def _plain(spec: TensorSpec, value: Any) -> Any:
     """A map, or a sequence of them, as built-in values, which are sure to reach the worker."""
+    value = value.owner if type(value) is Placed else value
     if isinstance(value, Mapping):
         return {_plain(spec, key): _plain(spec, item) for key, item in value.items()}
     if isinstance(value, list | tuple):

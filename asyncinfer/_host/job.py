@@ -1,35 +1,22 @@
 """One request for a model's answer."""
 
 import copy
+import functools
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._transport import tensors
-from .._vocabulary.errors import Error, JobCancelled, UnfinishedError, UsageError
-from .._vocabulary.messages import DeviceBuffer, Packed
+from .._vocabulary.errors import UnfinishedError, UsageError
 from .._vocabulary.records import Timing
-from .loops import Signal, block_until, current_loop
-
-if TYPE_CHECKING:
-    from .model import Model
-    from .stream import Stream
-
-State = Literal["pending", "done", "dropped", "cancelled", "failed"]
+from . import callbacks, options
+from .connection import Connection
+from .loops import block_until, current_loop
+from .states import WITHDRAWN, Ending, JobState
 
 
-class Origin(Protocol):
-    """Where in time and space a captured input came from."""
-
-    frame: int | None
-    gpu_wait_ms: float
-
-    def to_source(self, coordinates: ArrayLike) -> NDArray[np.float64]: ...
-
-
-class Job(Signal):
+class Job:
     """A request that ends exactly once: done, dropped, cancelled or failed.
 
     Any thread may use it. Its result belongs to the caller, and outlives the runtime.
@@ -40,50 +27,24 @@ class Job(Signal):
     frame: int | None
     """The frame in which the input was taken, counted from 0; None before any frame mark."""
 
-    # Defaults, so that a plain job sets as few attributes as it can.
-    _state: State = "pending"
-    _value: Any = None
-    _raw: Any = None
-    _feeds: dict[str, Packed] | None = None
-    _owners: dict[str, Any]
-    _deadline_ms: float | None = None
-    _stream: "Stream | None" = None
-    _origin: Origin | None = None
-    _mirror: Any = None
-    _is_counted = _is_heard = _is_hurried = False
-    _number = 0
-    _copied_ms = 0.0
-    _times: tuple[float, float, float, float, float, int, int] | None = None
-    _ended_ms = 0.0
-
-    def __init__(
-        self, model: "Model", priority: int, tag: Any, frame: int | None, size: int, began_ms: float
-    ) -> None:
-        self._callbacks, self._happened = [], False
-        self._model, self._priority, self._size, self._began_ms = model, priority, size, began_ms
-        self.tag, self.frame = tag, frame
+    def __init__(self, connection: Connection, job: JobState, tag: Any) -> None:
+        self._connection, self._job = connection, job
+        self.tag, self.frame = tag, job.frame
 
     def __repr__(self) -> str:
-        return f"<asyncinfer.Job {self._state}, frame={self.frame}, tag={self.tag!r}>"
+        return f"<asyncinfer.Job {self.state}, frame={self.frame}, tag={self.tag!r}>"
 
     @property
-    def state(self) -> State:
-        return self._state
+    def state(self) -> Literal["pending"] | Ending:
+        return self._job.outcome if self._job.phase >= WITHDRAWN else "pending"
 
     def done(self) -> bool:
         """Whether the job has ended, in whatever way."""
-        return self._state != "pending"
+        return self._job.phase >= WITHDRAWN
 
     def result(self) -> Any:
         """Give the outputs, or raise why there are none. Never waits."""
-        if self._state == "done":
-            return self._value
-        if self._state == "pending":
-            raise UnfinishedError(
-                "the job has not finished; check done(), or await or wait() first"
-            )
-        error: Error = self._value
-        raise copy.copy(error)  # One error may serve many jobs, and raising alters it.
+        return result_of(self._job)
 
     def cancel(self) -> bool:
         """End the job now, and say whether this did. Its remaining slices never start.
@@ -91,78 +52,72 @@ class Job(Signal):
         A job that may already have advanced a stream's state cannot be cancelled on its own:
         use `Stream.reset`.
         """
-        if self._stream is not None and self._stream._routes and self._number:
-            return False
-        return self._model._dispatcher.withdraw(self, JobCancelled("the job was cancelled"))
+        return bool(self._connection.apply(self._connection.ledger.cancel, self._job))
 
     def wait(self, timeout: float | None = None) -> Any:
         """Block for up to `timeout` seconds, then give the result. For scripts and threads."""
-        if self._state == "pending":
+        job, seconds = self._job, options.timeout(timeout)
+        if job.phase < WITHDRAWN:
             try:
-                self._model._dispatcher.before_waiting(self, blocking=True)
-                if not block_until(self, timeout):
+                self._connection.before_waiting(job, blocking=True)
+                if not block_until(job, seconds):
                     raise UnfinishedError(f"the job did not finish within {timeout} s; it goes on")
             finally:
-                self._model._dispatcher.after_waiting(self)
-        return self.result()
+                self._connection.after_waiting(job)
+        return result_of(job)
 
     def __await__(self) -> Generator[Any, None, Any]:
         """Wait for the result. Cancelling this leaves the job running: `cancel` ends it."""
-        if self._state == "pending":
-            self._model._dispatcher.before_waiting(self, blocking=False)
+        job = self._job
         try:
-            yield from current_loop().until(self).__await__()
+            if job.phase < WITHDRAWN:
+                self._connection.before_waiting(job, blocking=False)
+            yield from current_loop().until(job).__await__()
         finally:
-            self._model._dispatcher.after_waiting(self)
-        return self.result()
+            self._connection.after_waiting(job)
+        return result_of(job)
 
     def add_done_callback(self, callback: Callable[["Job"], object]) -> None:
-        """Call `callback(job)` when the job ends, or now if it has.
+        """Call `callback(job)` on a thread of the runtime when the job ends, or here if it has.
 
-        It runs on whichever thread ends the job, usually the runtime's own, so it must be quick.
+        Callbacks start in the order in which jobs end, and one at a time unless one takes long.
         What it raises goes to `sys.excepthook`.
         """
-        self._subscribe(callback)
+        if not callable(callback):
+            raise UsageError(f"a done-callback must be a function, not {callback!r}")
+        call = functools.partial(callback, self)
+        if self.done() or self._connection.apply(self._connection.ledger.on_end, self._job, call):
+            callbacks.call(call)
 
     @property
     def inputs(self) -> dict[str, Any]:
         """What the model was given, by input name, read-only."""
-        if self._feeds is None:
+        if self._job.inputs.feeds is None:
             raise UnfinishedError("the inputs are not known until the model has accepted them")
-        inputs = {}
-        for name, packed in self._feeds.items():
-            if type(packed[2]) is DeviceBuffer:
-                value = self._owners[name].download()
-            else:
-                value = self._owners[name] if name in self._owners else tensors.unpack(packed, {})
-            if isinstance(value, np.ndarray):
-                value = value.view()
-                value.flags.writeable = False
-            inputs[name] = value
-        return inputs
+        return self._job.inputs.values()
 
     @property
     def timing(self) -> Timing | None:
         """Where the time went. None while pending, if cancelled, or if it never began to run."""
-        if not self._times or not self._times[0]:
+        job, answer = self._job, self._job.answer
+        if answer is None or not answer.started_ms:
             return None
-        started_ms, finished_ms, gap_wait_ms, compute_ms, copy_ms, slices, batch = self._times
-        gpu_wait_ms = self._origin.gpu_wait_ms if self._origin else 0.0
-        total_ms = self._ended_ms - self._began_ms
-        taking_ms = self._copied_ms - self._began_ms - gpu_wait_ms
-        transfer_ms = taking_ms + copy_ms + self._ended_ms - finished_ms
-        rest_ms = max(0.0, total_ms - gpu_wait_ms - transfer_ms - compute_ms)
-        gap_wait_ms = min(gap_wait_ms, rest_ms)  # A batch may be older than this job.
+        gpu_wait_ms = job.origin.gpu_wait_ms if job.origin else 0.0
+        total_ms = job.ended_ms - job.began_ms
+        taking_ms = job.copied_ms - job.began_ms - gpu_wait_ms
+        transfer_ms = taking_ms + answer.copy_ms + job.ended_ms - answer.finished_ms
+        rest_ms = max(0.0, total_ms - gpu_wait_ms - transfer_ms - answer.compute_ms)
+        gap_wait_ms = min(answer.gap_wait_ms, rest_ms)  # A batch may be older than this job.
         return Timing(
             gpu_wait_ms=gpu_wait_ms,
             transfer_ms=transfer_ms,
             queue_ms=rest_ms - gap_wait_ms,
             gap_wait_ms=gap_wait_ms,
-            compute_ms=compute_ms,
+            compute_ms=answer.compute_ms,
             total_ms=total_ms,
-            start_ms=started_ms - self._began_ms,
-            slices=slices,
-            batch=batch,
+            start_ms=answer.started_ms - job.began_ms,
+            slices=answer.slices,
+            batch=answer.batch,
         )
 
     def to_source(self, coordinates: ArrayLike) -> NDArray[np.float64]:
@@ -170,6 +125,19 @@ class Job(Signal):
 
         The last axis holds x, y pairs: 2 numbers for a point, 4 for the corners of a box.
         """
-        if self._origin is None:
+        if self._job.origin is None:
             raise UsageError("only a job that came from asyncinfer.gl.Capture has a source")
-        return self._origin.to_source(coordinates)
+        return self._job.origin.to_source(coordinates)
+
+
+def result_of(job: JobState) -> Any:
+    if job.phase < WITHDRAWN:
+        raise UnfinishedError("the job has not finished; check done(), or await or wait() first")
+    job.is_collected = True
+    if job.outcome == "done":
+        return job.value
+    raise copy.copy(job.value)  # One error may serve many jobs, and raising alters it.
+
+
+def behind_job(job: Job) -> tuple[Connection, JobState]:
+    return job._connection, job._job

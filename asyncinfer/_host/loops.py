@@ -1,51 +1,40 @@
 """Waiting under trio, under asyncio and in a plain thread. Neither library is imported here."""
 
+import functools
+import queue
 import socket
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Sized
-from typing import Any, Self
+from typing import Any
 
 from .._vocabulary.errors import UsageError
 
 
 class Signal:
-    """Happens once, from any thread."""
+    """Something to wait for, from any thread. A waiter may be woken more than once."""
 
-    __slots__ = ("_callbacks", "_happened")
+    is_set = False
 
     def __init__(self) -> None:
-        self._callbacks: list[Callable[[Any], object]] = []
-        self._happened = False
+        self.waiters: list[Callable[[], object]] = []
 
-    def _subscribe(self, callback: Callable[[Self], object]) -> None:
-        self._callbacks.append(callback)
-        if self._happened:
-            self._announce()
+    def subscribe(self, wake: Callable[[], object]) -> None:
+        self.waiters.append(wake)
+        if self.is_set:
+            wake()
 
-    def _unsubscribe(self, callback: Callable[[Self], object]) -> None:
+    def unsubscribe(self, wake: Callable[[], object]) -> None:
         try:
-            self._callbacks.remove(callback)
+            self.waiters.remove(wake)
         except ValueError:
             pass
 
-    def _announce(self) -> None:
-        self._happened = True
-        while self._callbacks:
-            try:
-                callback = self._callbacks.pop(0)
-            except IndexError:  # Another thread took the last one.
-                return
-            try:
-                callback(self)
-            except BaseException as error:
-                if (
-                    isinstance(error, KeyboardInterrupt)
-                    and threading.current_thread() is threading.main_thread()
-                ):
-                    raise
-                sys.excepthook(type(error), error, error.__traceback__)
+    def set(self) -> None:
+        self.is_set = True
+        for wake in (*self.waiters,):
+            wake()
 
 
 def current_task() -> Any:
@@ -74,16 +63,16 @@ def current_loop() -> "Loop":
 
 
 def block_until(signal: Signal, timeout_s: float | None) -> bool:
-    event = threading.Event()
-
-    def wake(_: Signal) -> None:
-        event.set()
-
-    signal._subscribe(wake)
+    wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+    wake = functools.partial(wakeups.put, None)
     try:
-        return event.wait(timeout_s)
+        signal.subscribe(wake)
+        wakeups.get(timeout=timeout_s)
+    except queue.Empty:
+        return False
     finally:
-        signal._unsubscribe(wake)
+        signal.unsubscribe(wake)
+    return True
 
 
 _latest = threading.local()
@@ -121,7 +110,7 @@ class _Trio(Loop):
 
     async def until(self, signal: Signal) -> None:
         lowlevel = self._trio.lowlevel
-        if signal._happened:
+        if signal.is_set:
             await lowlevel.checkpoint()
             return
         task, waiting = lowlevel.current_task(), False
@@ -132,7 +121,7 @@ class _Trio(Loop):
                 waiting = False
                 lowlevel.reschedule(task)
 
-        def wake(_: Signal) -> None:
+        def wake() -> None:
             if waiting and threading.get_ident() == self.thread:
                 resume()
                 return
@@ -144,12 +133,15 @@ class _Trio(Loop):
         def abort(_: object) -> Any:
             nonlocal waiting
             waiting = False
-            signal._unsubscribe(wake)
             return lowlevel.Abort.SUCCEEDED
 
-        signal._subscribe(wake)
-        waiting = True
-        await lowlevel.wait_task_rescheduled(abort)
+        try:
+            signal.subscribe(wake)
+            waiting = True
+            await lowlevel.wait_task_rescheduled(abort)
+        finally:
+            waiting = False
+            signal.unsubscribe(wake)
 
     def soon(self, callback: Callable[[], object]) -> None:
         self.native.run_sync_soon(callback)
@@ -173,7 +165,7 @@ class _Asyncio(Loop):
     library = "asyncio"
 
     async def until(self, signal: Signal) -> None:
-        if signal._happened:
+        if signal.is_set:
             await self.sleep(0)
             return
         future = self.native.create_future()
@@ -182,7 +174,7 @@ class _Asyncio(Loop):
             if not future.done():
                 future.set_result(None)
 
-        def wake(_: Signal) -> None:
+        def wake() -> None:
             try:
                 if threading.get_ident() == self.thread:
                     resume()
@@ -191,12 +183,11 @@ class _Asyncio(Loop):
             except RuntimeError:  # The loop has been closed.
                 pass
 
-        signal._subscribe(wake)
         try:
+            signal.subscribe(wake)
             await future
-        except BaseException:
-            signal._unsubscribe(wake)
-            raise
+        finally:
+            signal.unsubscribe(wake)
 
     def soon(self, callback: Callable[[], object]) -> None:
         self.native.call_soon(callback)

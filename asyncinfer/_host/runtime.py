@@ -1,37 +1,35 @@
 """The entry point: one worker process, its models, and the host's frame marks."""
 
-import atexit
 import os
 import re
 import tempfile
-import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from threading import get_ident
 from typing import Any, Self, cast
 
-from .._transport import board, children
-from .._vocabulary import limits, messages, now_ms, settings
-from .._vocabulary.errors import ClosedError, UsageError
+from .._transport import children, counters
+from .._vocabulary import limits, messages, settings
+from .._vocabulary.errors import UsageError
 from .._vocabulary.plan import DEFAULT_SLICE_MS, Plan, TensorSpec
 from .._vocabulary.records import Mode, Statistics, Status
-from .dispatcher import Dispatcher
-from .guest import Guest, Spawned
+from . import options
+from .connection import Connection
+from .frames import Frames
+from .guest import Spawned
+from .inputs import Inputs, size_of, snapshot
 from .job import Job
-from .keeper import Keeper
-from .loops import current_loop, current_task
-from .model import Model, positive
+from .lifetime import KeepAlive, Lifetime
+from .model import Model
+from .states import Keep, ModelState
 from .stream import Stream
+from .supervisor import Supervisor
 from .timeline import Timeline
 
-Source = str | os.PathLike[str] | bytes
+PathOrBytes = str | os.PathLike[str] | bytes
 
-_CLOSE_S = 5.0
 _DEVICE = re.compile(r"cuda:\d+|[a-z]\w*", re.IGNORECASE)
 # Finding it touches the disk, which is allowed on import and not in the constructor.
 _TEMPORARY = tempfile.gettempdir()
-
-_live: set["Runtime"] = set()
 
 
 class Runtime:
@@ -58,7 +56,7 @@ class Runtime:
 
     def __init__(
         self,
-        model: Source | None = None,
+        model: PathOrBytes | None = None,
         *,
         device: str = "auto",
         fps: float | None = None,
@@ -80,54 +78,53 @@ class Runtime:
             raise UsageError(
                 f"device must be like 'auto', 'cpu', 'cuda:0' or 'webgpu', not {device!r}"
             )
-        if unknown := load_options.keys() - (self._describe.__kwdefaults__ or ()):
+        if unknown := load_options.keys() - (Runtime.load.__kwdefaults__ or ()):
             raise UsageError(f"neither Runtime() nor load() has the option {unknown.pop()!r}")
         if model is None and load_options:
             raise UsageError(f"{list(load_options)} are options of load(), but there is no model")
-        if isinstance(timeline, str | os.PathLike):
+        if timeline not in (True, False, None):
             raise UsageError("timeline is True or False; write it with timeline().save(path)")
-        self._step_budget_ms = positive("step_budget_ms", step_budget_ms)
-        self._first: Model | None = None
-        self._guest: Guest | None = None
-        self._frame = _Frame(self)
-        self._began_ms = 0.0
-        self._is_forked = False
-        self._dispatcher = dispatcher = Dispatcher(
-            _count("max_pending", max_pending),
-            _count("max_pending_bytes", max_pending_bytes),
-            timeline,
-        )
-        self._board = dispatcher.board
         self._scratch = os.path.join(_TEMPORARY, f"asyncinfer-{os.urandom(12).hex()}")
+        self._first: Model | None = None
+        self._keeps_alive = KeepAlive()
+        self._connection = connection = Connection(
+            options.count("max_pending", max_pending),
+            options.count("max_pending_bytes", max_pending_bytes),
+            bool(timeline),
+        )
         try:
-            timeout_s = positive("hang_timeout_s", hang_timeout_s)
             config = messages.Configure(
                 device=device,
                 provider_options=settings.provider_options(provider_options or {}, device),
-                threads=None if threads is None else _count("threads", threads),
-                fps=None if fps is None else positive("fps", fps),
-                budget_ms=None if budget_ms is None else positive("budget_ms", budget_ms),
-                cache_dir=None if cache_dir is None else _absolute(cache_dir),
-                max_cache_bytes=_count("max_cache_bytes", max_cache_bytes),
-                hang_timeout_s=timeout_s,
+                threads=None if threads is None else options.count("threads", threads),
+                fps=None if fps is None else options.positive("fps", fps),
+                budget_ms=None if budget_ms is None else options.positive("budget_ms", budget_ms),
+                cache_dir=None if cache_dir is None else options.path("cache_dir", cache_dir),
+                max_cache_bytes=options.count("max_cache_bytes", max_cache_bytes),
+                hang_timeout_s=options.positive("hang_timeout_s", hang_timeout_s),
                 scratch_dir=self._scratch,
-                timeline=timeline,
+                timeline=bool(timeline),
                 host_pid=os.getpid(),
-                board=dispatcher.board_block,
+                counters=connection.counters_block,
             )
-            restarts = int(positive("max_restarts", max_restarts, or_zero=True))
-            if model is not None:
-                self._first = self._describe(model, **load_options)
-                dispatcher.models[self._first._load.model] = self._first
-            self._keeper = Keeper(dispatcher, config, restarts)
+            self._frames = Frames(connection, options.positive("step_budget_ms", step_budget_ms))
+            restarts = options.count("max_restarts", max_restarts, or_zero=True)
+            self._supervisor = Supervisor(connection, config, restarts)
         except BaseException:
-            dispatcher.bell.close()
+            connection.bell.close()
             raise
-        _live.add(self)
+        try:
+            if model is not None:
+                self.load(model, **load_options)
+        except BaseException:
+            self._supervisor.discard()
+            raise
+        self._lifetime = Lifetime(connection, self._frames, self._supervisor, self._keeps_alive)
+        self._supervisor.start()
 
     def load(
         self,
-        model: Source,
+        model: PathOrBytes,
         *,
         slice_ms: float | None = None,
         example: Any = None,
@@ -147,16 +144,36 @@ class Runtime:
             session_options: ONNX Runtime's session settings, by key.
             custom_ops: The paths of operator libraries.
         """
-        loaded = self._describe(
-            model,
-            slice_ms=slice_ms,
-            example=example,
-            outputs=outputs,
-            max_batch=max_batch,
-            session_options=session_options,
-            custom_ops=custom_ops,
+        connection, content = self._connection, None
+        connection.ledger.check()
+        number = connection.ledger.next_number()
+        if isinstance(model, bytes | bytearray | memoryview):
+            content, label = bytes(model), "the model given as bytes"
+            path = os.path.join(self._scratch, f"model-{number}.onnx")
+        elif isinstance(model, str | os.PathLike):
+            path = options.path("model", model)
+            label = f"'{path}'"
+        else:
+            hint = "; try model.SerializeToString()" if hasattr(model, "graph") else ""
+            raise UsageError(f"a model is a path or bytes, not {type(model).__name__}{hint}")
+        slice_ms = DEFAULT_SLICE_MS if slice_ms is None else slice_ms
+        load = messages.Load(
+            model=number,
+            path=path,
+            label=label,
+            slice_ms=options.positive("slice_ms", slice_ms, or_zero=True),
+            outputs=None if outputs is None else options.outputs(outputs),
+            max_batch=None if max_batch is None else options.count("max_batch", max_batch),
+            settings=settings.Settings(
+                settings.session_options({} if session_options is None else session_options),
+                options.paths("custom_ops", custom_ops),
+            ),
+            awaits_example=example is not None,
         )
-        self._dispatcher.add(loaded)
+        if example is not None:
+            example = Inputs(size_of(example), None, snapshot(example, connection.arena))
+        connection.apply(connection.ledger.add, state := ModelState(load, content, example))
+        loaded = Model(connection, state, self._keeps_alive)
         self._first = self._first or loaded
         return loaded
 
@@ -164,85 +181,68 @@ class Runtime:
 
     def frame(self) -> AbstractContextManager[None]:
         """Mark a frame's own work, up to but not including the swap."""
-        return self._frame
+        return self._frames
 
     def begin_frame(self) -> None:
         """Mark the start of a frame. Raises what a spawned coroutine has raised."""
-        dispatcher, marks = self._dispatcher, self._board
-        earlier_ms, self._began_ms = self._began_ms, (now := now_ms())
-        if self._is_forked:
-            self._check()
-        if marks.written % 2:  # The last frame was left by an exception, or has no end mark.
-            marks.mark(now)
-        marks.mark(now)
-        if now - earlier_ms >= limits.STOPPED_MS:
-            dispatcher.tell(messages.Resumed())
-        dispatcher.frame, dispatcher.drawer = marks.written // 2, (get_ident(), current_task())
-        if self._guest:
-            self._step(self._guest)
+        self._frames.begin()
 
     def end_frame(self) -> None:
         """Mark the end of a frame's own work. Raises what a spawned coroutine has raised."""
-        dispatcher = self._dispatcher
-        try:
-            if self._guest:
-                self._step(self._guest)
-        finally:
-            if self._board.written % 2 and not self._is_forked:
-                self._board.mark(now := now_ms())
-                if dispatcher.spans is not None:
-                    dispatcher.note("frames", f"frame {dispatcher.frame}", self._began_ms, now)
+        self._frames.end()
+
+    def step(self) -> None:
+        """Advance spawned coroutines without marking a frame, as from a GUI's timer."""
+        self._frames.step()
+
+    async def after_draw(self) -> None:
+        """In a spawned coroutine, resume within the next end mark, when the frame is drawn."""
+        await self._frames.after_draw()
 
     def spawn(self, async_fn: Callable[..., Awaitable[Any]], *args: Any) -> Spawned:
-        """Run `await async_fn(*args)` under trio, inside this thread's frame marks.
+        """Run `await async_fn(*args)` under trio, inside this thread's frame marks and `step`.
 
         The coroutine runs on this thread, so it may touch the game's state and its GL context.
         What it raises comes out of the next frame mark. Closing the runtime cancels it.
         """
-        self._check()
-        if not callable(async_fn):
-            raise UsageError("spawn() takes a function and its arguments: spawn(f, x), not f(x)")
-        self._guest = self._guest or Guest()
-        if not self._guest.is_here:
-            raise UsageError("spawn() must always be called from the thread that marks frames")
-        return self._guest.spawn(async_fn, args)
+        return self._frames.spawn(async_fn, args)
 
     # State.
 
     @property
     def device(self) -> str | None:
         """What really runs the models: "cpu", "cuda:0", "webgpu". None until the worker is up."""
-        return self._dispatcher.device
+        return self._connection.ledger.device
 
     def statistics(self) -> Statistics:
-        dispatcher = self._dispatcher
-        cells, counts = dispatcher.board.cells, dispatcher.counts
-        with dispatcher.lock:
+        connection = self._connection
+        ledger, cells = connection.ledger, connection.counters.cells
+        with connection.lock:
             return Statistics(
-                submitted=dispatcher.submitted,
-                pending=dispatcher.room.jobs,
-                done=counts["done"],
-                dropped=counts["dropped"],
-                cancelled=counts["cancelled"],
-                failed=counts["failed"],
-                pending_bytes=dispatcher.room.bytes,
-                frames=(self._board.written + 1) // 2,
-                late_frames=int(cells[board.LATE_FRAMES]),
-                period_ms=dispatcher.period_ms or None,
-                mode=cast(Mode, board.MODES[int(cells[board.MODE])]),
-                slices=int(cells[board.SLICES]),
-                compute_ms=cells[board.COMPUTE_MS],
-                host_copies=int(cells[board.HOST_COPIES]),
-                gl_path=dispatcher.gl_path,
-                restarts=self._keeper.restarts,
-                worker_pid=self._keeper.pid,
+                submitted=ledger.limits.jobs + sum(ledger.counts.values()),
+                pending=ledger.limits.jobs,
+                done=ledger.counts["done"],
+                dropped=ledger.counts["dropped"],
+                cancelled=ledger.counts["cancelled"],
+                failed=ledger.counts["failed"],
+                pending_bytes=ledger.limits.bytes,
+                frames=(connection.counters.written + 1) // 2,
+                late_frames=int(cells[counters.LATE_FRAMES]),
+                period_ms=connection.period_ms or None,
+                mode=cast(Mode, counters.MODES[int(cells[counters.MODE])]),
+                slices=int(cells[counters.SLICES]),
+                compute_ms=cells[counters.COMPUTE_MS],
+                host_copies=int(cells[counters.HOST_COPIES]),
+                gl_path=connection.gl_path,
+                restarts=self._supervisor.restarts,
+                worker_pid=self._supervisor.pid,
             )
 
     def timeline(self) -> Timeline:
         """What has been recorded so far, given `timeline=True`."""
-        if self._dispatcher.spans is None:
+        if not self._connection.recorder.is_on:
             raise UsageError("nothing was recorded; pass timeline=True to Runtime")
-        return Timeline(tuple(self._dispatcher.spans.copy()))
+        return self._connection.recorder.timeline()
 
     # Closing.
 
@@ -251,14 +251,11 @@ class Runtime:
 
         It waits for the worker to be gone: milliseconds as a rule, and never over a few seconds.
         """
-        self._begin_closing()
-        if threading.current_thread() is not self._keeper.thread and not self._is_forked:
-            self._keeper.thread.join(_CLOSE_S)
+        self._lifetime.close()
 
     async def aclose(self) -> None:
         """Like `close`, without blocking the loop. If cancelled, closing still goes on."""
-        self._begin_closing()
-        await current_loop().until(self._keeper.ended)
+        await self._lifetime.aclose()
 
     def __enter__(self) -> Self:
         return self
@@ -293,6 +290,10 @@ class Runtime:
         return self.model.outputs
 
     @property
+    def metadata(self) -> Mapping[str, str] | None:
+        return self.model.metadata
+
+    @property
     def plan(self) -> Plan | None:
         return self.model.plan
 
@@ -318,122 +319,10 @@ class Runtime:
         priority: int = 0,
         state: Mapping[str, str] | None = None,
         deadline_ms: float | None = None,
+        keep: Keep | None = None,
     ) -> Stream:
-        return self.model.stream(priority=priority, state=state, deadline_ms=deadline_ms)
-
-    def _describe(
-        self,
-        source: Source,
-        *,
-        slice_ms: float | None = None,
-        example: Any = None,
-        outputs: Sequence[str] | None = None,
-        max_batch: int | None = None,
-        session_options: Mapping[str, Any] | None = None,
-        custom_ops: Sequence[str | os.PathLike[str]] = (),
-    ) -> Model:
-        self._check()
-        number, content = self._dispatcher.next_number(), None
-        if isinstance(source, bytes | bytearray | memoryview):
-            content, label = bytes(source), "the model given as bytes"
-            path = os.path.join(self._scratch, f"model-{number}.onnx")
-        elif isinstance(source, str | os.PathLike):
-            path = _absolute(source)
-            label = f"'{path}'"
-        else:
-            hint = "; try model.SerializeToString()" if hasattr(source, "graph") else ""
-            raise UsageError(f"a model is a path or bytes, not {type(source).__name__}{hint}")
-        names = (outputs,) if isinstance(outputs, str) else outputs
-        if names is not None and not len(names):
-            raise UsageError("outputs is empty; leave it out to get the model's own")
-        load = messages.Load(
-            model=number,
-            path=path,
-            label=label,
-            slice_ms=DEFAULT_SLICE_MS
-            if slice_ms is None
-            else positive("slice_ms", slice_ms, or_zero=True),
-            outputs=None if names is None else tuple(dict.fromkeys(map(str, names))),
-            max_batch=None if max_batch is None else _count("max_batch", max_batch),
-            settings=settings.Settings(
-                settings.session_options({} if session_options is None else session_options),
-                _libraries(custom_ops),
-            ),
-            awaits_example=example is not None,
-        )
-        model = Model(self._dispatcher, load, example)
-        model._content = content
-        return model
-
-    def _check(self) -> None:
-        if error := self._dispatcher.error:
-            raise type(error)(*error.args)
-
-    def _step(self, guest: Guest) -> None:
-        if self._dispatcher.error and guest.is_here:
-            self._close_guest()  # Another thread has closed the runtime.
-        else:
-            guest.step(self._step_budget_ms)
-
-    def _close_guest(self) -> None:
-        if self._guest and self._guest.is_here and self._guest.close():
-            self._guest = None
-
-    def _begin_closing(self) -> None:
-        _live.discard(self)
-        if not self._is_forked:
-            try:
-                self._close_guest()
-            finally:
-                self._dispatcher.shut(ClosedError("the runtime is closed"))
+        return self.model.stream(priority=priority, state=state, deadline_ms=deadline_ms, keep=keep)
 
 
-class _Frame:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-
-    def __enter__(self) -> None:
-        self._runtime.begin_frame()
-
-    def __exit__(self, *_: object) -> None:
-        self._runtime.end_frame()
-
-
-def _count(name: str, value: Any) -> int:
-    if positive(name, value) != int(value):
-        raise UsageError(f"{name} must be a whole number, not {value!r}")
-    return int(value)
-
-
-def _libraries(paths: Any) -> tuple[str, ...]:
-    paths = [paths] if isinstance(paths, str | os.PathLike) else paths or ()
-    try:
-        return tuple(dict.fromkeys(map(_absolute, paths)))
-    except TypeError:
-        raise UsageError(f"custom_ops is a list of libraries' paths, not {paths!r}") from None
-
-
-def _absolute(path: str | os.PathLike[str]) -> str:
-    # Not abspath, which would fold `link/..` without following the link.
-    return os.path.join(os.getcwd(), os.path.expanduser(path))
-
-
-@atexit.register
-def _close_all() -> None:
-    for runtime in list(_live):
-        runtime.close()
-
-
-def _disown_all() -> None:
-    while _live:
-        runtime = _live.pop()
-        runtime._is_forked, runtime._guest = True, None
-        runtime._dispatcher.lock = threading.RLock()  # Its holder may not exist here.
-        runtime._dispatcher.error = UsageError(
-            "this runtime belongs to the process that forked this one; make a new Runtime here"
-        )
-        runtime._keeper.abandon()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_all)
+def behind_runtime(runtime: Runtime) -> Connection:
+    return runtime._connection

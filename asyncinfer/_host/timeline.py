@@ -2,12 +2,14 @@
 
 import json
 import os
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from heapq import heappop, heappush
 
 from .._vocabulary.records import Span
+
+_MOST_SPANS = 500_000
 
 
 @dataclass(frozen=True)
@@ -44,3 +46,19 @@ class Timeline:
             lane = heappop(ends)[1] if ends and ends[0][0] <= span.start_ms else len(ends)
             heappush(ends, (span.end_ms, lane))
             yield span, lane
+
+
+class Recorder:
+    def __init__(self, is_on: bool) -> None:
+        self.is_on = is_on
+        self._spans: deque[Span] = deque(maxlen=_MOST_SPANS)
+
+    def note(self, track: str, name: str, start_ms: float, end_ms: float) -> None:
+        if self.is_on:
+            self._spans.append(Span(track, name, start_ms, end_ms))
+
+    def extend(self, spans: Iterable[Span]) -> None:
+        self._spans.extend(spans)
+
+    def timeline(self) -> Timeline:
+        return Timeline(tuple(self._spans.copy()))

@@ -19,7 +19,7 @@ from .graph import Graph, reads
 _serial = itertools.count()
 
 
-class Layout(NamedTuple):
+class Parting(NamedTuple):
     """Along which axis a tensor is parted."""
 
     axis: int
@@ -28,7 +28,7 @@ class Layout(NamedTuple):
 
 
 class Banded(NamedTuple):
-    layout: Layout
+    layout: Parting
     bounds: list[int]
     names: list[str]
 
@@ -54,7 +54,7 @@ class Builder:
             self.nodes[-1].output[0] = name
         return name
 
-    def rows(self, name: str, layout: Layout, start: int, stop: int) -> str:
+    def rows(self, name: str, layout: Parting, start: int, stop: int) -> str:
         """The name of a tensor that holds just these rows of `name`."""
         held = self.banded.get(name)
         if held is None or held.layout != layout:

@@ -17,15 +17,15 @@ from .cache import Cache, Entry
 from .dataflow import trace
 from .graph import Graph
 from .mending import mend
-from .source import Source
+from .source import ModelFile
 
-_Save = Callable[[Source, Device, Path], tuple[str, Any]]
+_Save = Callable[[ModelFile, Device, Path], tuple[str, Any]]
 """Writes the model into a folder. Gives the name of its graph, and a session of it."""
 
 
 def optimise(load: Load, device: Device, cache: Cache) -> Path:
     """Publish a cache entry for the model, and give its folder."""
-    source = Source(load)
+    source = ModelFile(load)
     name = cache.name(load, source.content, source.digests)
     if load.folder and name != Path(load.folder).name:
         raise ModelError(
@@ -58,7 +58,7 @@ def load_graph(path: Path) -> Graph:
     return Graph(onnx.load_model_from_string(path.read_bytes()))
 
 
-def _save_optimised(source: Source, device: Device, folder: Path) -> tuple[str, Any]:
+def _save_optimised(source: ModelFile, device: Device, folder: Path) -> tuple[str, Any]:
     target, settings = folder / "model.onnx", source.load.settings
     session = device.save(source.graph, source.folder, target, settings, optimise=True)
     mend(target)
@@ -66,7 +66,7 @@ def _save_optimised(source: Source, device: Device, folder: Path) -> tuple[str, 
     return target.name, session
 
 
-def _save_original(source: Source, device: Device, folder: Path) -> tuple[str, Any]:
+def _save_original(source: ModelFile, device: Device, folder: Path) -> tuple[str, Any]:
     name = secrets.token_hex(8) + (".ort" if source.is_ort_format else ".onnx")
     for path in source.files:
         (copy := folder / path.relative_to(source.folder)).parent.mkdir(parents=True, exist_ok=True)
@@ -75,7 +75,7 @@ def _save_original(source: Source, device: Device, folder: Path) -> tuple[str, A
     return name, device.session(folder / name, folder, 1, source.load.settings, raw=True)
 
 
-def _draft(source: Source, folder: Path, name: str, session: Any, reason: str | None) -> Entry:
+def _draft(source: ModelFile, folder: Path, name: str, session: Any, reason: str | None) -> Entry:
     is_steady = False
     if not source.is_ort_format:
         graph = load_graph(folder / name)
@@ -94,4 +94,9 @@ def _signature(session: Any, ranked: set[str]) -> Signature:
 
     defaults = [spec(arg, True) for arg in session.get_overridable_initializers()]
     inputs = [*map(spec, session.get_inputs()), *defaults]
-    return Signature(tuple(inputs), tuple(dict.fromkeys(map(spec, session.get_outputs()))))
+    outputs = dict.fromkeys(map(spec, session.get_outputs()))
+    return Signature(tuple(inputs), tuple(outputs), _metadata(session))
+
+
+def _metadata(session: Any) -> tuple[tuple[str, str], ...]:
+    return tuple(sorted(session.get_modelmeta().custom_metadata_map.items()))

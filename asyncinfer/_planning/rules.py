@@ -9,7 +9,7 @@ from typing import Any
 from onnx import NodeProto
 
 from .._vocabulary.plan import Shape
-from .bands import Banded, Builder, Layout
+from .bands import Banded, Builder, Parting
 from .graph import attribute
 
 BLOCKED = "com.microsoft.nchwc"
@@ -39,8 +39,8 @@ Reach = Callable[[int, int], tuple[int, int, dict[str, Any]]]
 
 @dataclass(frozen=True)
 class Rule:
-    output: Layout
-    inputs: dict[int, Layout]
+    output: Parting
+    inputs: dict[int, Parting]
     """The inputs that are read in bands, by position. The others are read whole."""
     reach: Reach = field(default=lambda start, stop: (start, stop, {}))
     """The rows of the first input that some output rows need, and the attributes that change."""
@@ -62,7 +62,7 @@ class Rule:
 
 
 def find_rule(
-    node: NodeProto, shapes: Mapping[str, Shape], offered: Layout | None, block: int
+    node: NodeProto, shapes: Mapping[str, Shape], offered: Parting | None, block: int
 ) -> Rule | None:
     """`offered` is how the node's input is parted already, or had better be."""
     operator, rank = node.op_type, len(shapes[node.output[0]])
@@ -75,7 +75,7 @@ def find_rule(
     if operator == "Transpose":
         order = list(attribute(node, "perm", range(rank)[::-1]))
         layout = offered or _natural(shapes[node.input[0]])
-        return Rule(Layout(order.index(layout.axis)), {0: layout}) if layout.block == 1 else None
+        return Rule(Parting(order.index(layout.axis)), {0: layout}) if layout.block == 1 else None
     layout = offered or _natural(shapes[node.output[0]])
     if operator in ("Concat", "Split"):
         axis = attribute(node, "axis", 0) % rank
@@ -89,13 +89,13 @@ def find_rule(
     return _broadcast(node, shapes, layout) if operator in ELEMENTWISE else None
 
 
-def _natural(shape: Shape) -> Layout:
+def _natural(shape: Shape) -> Parting:
     if len(shape) == 4 and shape[2] >= 16:
-        return Layout(2)
-    return Layout(max(range(max(1, len(shape) - 1)), key=shape.__getitem__))
+        return Parting(2)
+    return Parting(max(range(max(1, len(shape) - 1)), key=shape.__getitem__))
 
 
-def _broadcast(node: NodeProto, shapes: Mapping[str, Shape], layout: Layout) -> Rule | None:
+def _broadcast(node: NodeProto, shapes: Mapping[str, Shape], layout: Parting) -> Rule | None:
     output, inputs = shapes[node.output[0]], {}
     for index, name in enumerate(node.input):
         shape = shapes[name] if name else ()
@@ -103,7 +103,7 @@ def _broadcast(node: NodeProto, shapes: Mapping[str, Shape], layout: Layout) -> 
             return None
         axis = layout.axis - (len(output) - len(shape))
         if axis >= 0 and shape[axis] == output[layout.axis]:
-            inputs[index] = Layout(axis, layout.block)
+            inputs[index] = Parting(axis, layout.block)
     return Rule(layout, inputs)
 
 
@@ -112,16 +112,16 @@ def _product(node: NodeProto, shapes: Mapping[str, Shape]) -> Rule | None:
     turned = attribute(node, "transA") or attribute(node, "transBatchA")
     if turned or min(len(left), len(output)) < 2 or left[-2] != output[-2]:
         return None
-    inputs = {0: Layout(len(left) - 2)}
+    inputs = {0: Parting(len(left) - 2)}
     if "Gemm" in node.op_type and len(node.input) > 2 and node.input[2]:
         bias = shapes[node.input[2]]
         if len(bias) == 2 and bias[0] == output[0]:
-            inputs[2] = Layout(0)
-    return Rule(Layout(len(output) - 2), inputs)
+            inputs[2] = Parting(0)
+    return Rule(Parting(len(output) - 2), inputs)
 
 
 def _reorder(node: NodeProto, block: int) -> Rule | None:
-    blocked, plain = Layout(2, block), Layout(1 if attribute(node, "channels_last") else 2)
+    blocked, plain = Parting(2, block), Parting(1 if attribute(node, "channels_last") else 2)
     if node.op_type == "ReorderInput":
         return Rule(blocked, {0: plain})
     if node.op_type == "ReorderOutput":
@@ -158,9 +158,9 @@ def _window(node: NodeProto, shapes: Mapping[str, Shape], block: int) -> Rule | 
         own[0], own[spatial] = max(0, -low), min(pads[spatial], max(0, high - source[axis]))
         return max(0, low), min(high, source[axis]), {"pads": own, "auto_pad": "NOTSET"}
 
-    layout = Layout(axis, block if node.domain == BLOCKED else 1)
+    layout = Parting(axis, block if node.domain == BLOCKED else 1)
     # A blocked convolution reads an image of fewer channels than a block as it is.
-    inputs = {0: layout if source[1] % layout.block == 0 else Layout(axis)}
+    inputs = {0: layout if source[1] % layout.block == 0 else Parting(axis)}
     if node.op_type in ("Conv", "FusedConv") and len(node.input) > 3 and node.input[3]:
         inputs[3] = layout  # The residual that was fused in.
     return Rule(layout, inputs, reach)
@@ -183,7 +183,7 @@ def reshape_bands(builder: Builder, node: NodeProto, axis: int, bounds: list[int
     folded = outer // before
     if folded > 8 or any(bound * row % new_row for bound in bounds):
         return False
-    bands = [builder.rows(node.input[0], Layout(axis), *span) for span in pairwise(bounds)]
+    bands = [builder.rows(node.input[0], Parting(axis), *span) for span in pairwise(bounds)]
     names, new_bounds = [], [0]
     for index in range(folded):
         for band, (start, stop) in zip(bands, pairwise(bounds), strict=True):
@@ -193,7 +193,7 @@ def reshape_bands(builder: Builder, node: NodeProto, axis: int, bounds: list[int
                 )
             names.append(builder.reshape(band, (*target[:new_axis], -1, *target[new_axis + 1 :])))
             new_bounds.append(new_bounds[-1] + (stop - start) * row // new_row)
-    builder.banded[node.output[0]] = Banded(Layout(new_axis), new_bounds, names)
+    builder.banded[node.output[0]] = Banded(Parting(new_axis), new_bounds, names)
     return True
 
 
@@ -201,7 +201,7 @@ def chain_bands(builder: Builder, node: NodeProto, axis: int, bounds: list[list[
     """A Concat along the parted axis computes nothing: its bands are those of its inputs."""
     names, chained = [], [0]
     for name, own in zip(node.input, bounds, strict=True):
-        names += [builder.rows(name, Layout(axis), *span) for span in pairwise(own)]
+        names += [builder.rows(name, Parting(axis), *span) for span in pairwise(own)]
         offset = chained[-1]
         chained += [offset + bound for bound in own[1:]]
-    builder.banded[node.output[0]] = Banded(Layout(axis), chained, names)
+    builder.banded[node.output[0]] = Banded(Parting(axis), chained, names)

@@ -32,7 +32,7 @@ _MAGIC = [
 ]
 
 
-class Source:
+class ModelFile:
     """A model as it was at one moment.
 
     Its own file is read once, so what is hashed is what ORT gets. ORT reads external weights for

@@ -19,8 +19,8 @@ from .._transport import system
 from .._vocabulary.limits import GIB
 from .._vocabulary.messages import Configure
 
-FORMAT = "plans-3"
-_OLD_FORMATS = "plans-1", "plans-2"
+FORMAT = "plans-4"
+_OLD_FORMATS = "plans-1", "plans-2", "plans-3"
 _STAGING = "staging"
 
 
@@ -66,7 +66,7 @@ class Space:
             yield self.scratch
             if shutil.disk_usage(self.scratch).free >= most:
                 return  # Whatever failed there, evicting would not cure it.
-        if _is_usable(self.cache) and self.make_room(most, keep):
+        if _is_usable(self.cache) and self.evict_for(most, keep):
             yield self.cache
 
     @contextmanager
@@ -87,7 +87,7 @@ class Space:
         entry = root / target.relative_to(root).parts[0]
         with self.staging(root) as near:
             arriving = 0 if staged.is_relative_to(root) else size_of(staged)
-            if root == self.cache and not self.make_room(arriving, keep=entry):
+            if root == self.cache and not self.evict_for(arriving, keep=entry):
                 raise OSError(errno.ENOSPC, "max_cache_bytes leaves no room for it")
             shutil.move(staged, near / target.name)
             try:
@@ -99,9 +99,9 @@ class Space:
 
     def enforce_limit(self) -> None:
         if self.cache.is_dir() and system.is_private(self.cache):
-            self.make_room(0)
+            self.evict_for(0)
 
-    def make_room(self, nbytes: int, keep: Path | None = None) -> bool:
+    def evict_for(self, nbytes: int, keep: Path | None = None) -> bool:
         """Evict the entries that were loaded longest ago; none, if that would not be enough."""
         self.sweep()
         sizes = {path: size_of(path) for path in newest_first(self.cache.glob("*"))}

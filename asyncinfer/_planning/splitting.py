@@ -8,7 +8,7 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from .._vocabulary.plan import Piece
-from .bands import Banded, Builder, Layout, even_bounds
+from .bands import Banded, Builder, Parting, even_bounds
 from .dataflow import trace
 from .graph import Graph, attribute, reads
 from .rounding import Rounding
@@ -110,11 +110,11 @@ class _Chooser:
         output = shapes[node.output[0]]
         if node.op_type == "Concat" and not inherits:
             axis = attribute(node, "axis") % len(output)
-            if held is None or held.layout == Layout(axis):
+            if held is None or held.layout == Parting(axis):
                 each = [self._own_bounds(name, axis) for name in node.input]
                 return lambda builder: chain_bands(builder, node, axis, each)
 
-        offered = Layout(2, self._block) if inherits and len(output) == 4 else None
+        offered = Parting(2, self._block) if inherits and len(output) == 4 else None
         if held and (node.op_type == "Transpose" or len(shapes[arriving[0]]) == len(output)):
             offered = held.layout
         rule = find_rule(node, shapes, offered, self._block)
@@ -157,7 +157,7 @@ class _Chooser:
 
     def _own_bounds(self, name: str, axis: int) -> list[int]:
         held = self.builder.banded.get(name)
-        if held and held.layout == Layout(axis):
+        if held and held.layout == Parting(axis):
             return held.bounds
         count = math.ceil(self._survey.nbytes.get(name, 1) / self._band_bytes)
         return even_bounds(self._survey.shapes[name][axis], count)

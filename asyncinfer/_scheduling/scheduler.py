@@ -350,12 +350,12 @@ class Scheduler:
         self._used = level if self._used is None else max(level, self._used)
 
 
-def _fitting(task: Task, room_ms: float) -> int:
+def _fitting(task: Task, spare_ms: float) -> int:
     """How many of the task's next slices fit, and at least one."""
     assert task.slices is not None
     count = 0
     for cost_ms in task.slices.usual_ms[task.next :]:
-        if (room_ms := room_ms - cost_ms) < 0:
+        if (spare_ms := spare_ms - cost_ms) < 0:
             break
         count += 1
     return max(1, count)

@@ -1,17 +1,36 @@
 """Messages over a socket, with neither sending nor receiving ever waiting."""
 
 import mmap
+import os
 import pickle
 import select
 import socket
+from array import array
 from collections import deque
 from typing import Any, NamedTuple
 
-from .._vocabulary.messages import KINDS, Segment
+import msgspec
+
+from .._vocabulary.messages import (
+    Cancel,
+    Compact,
+    Ended,
+    Message,
+    NewSegment,
+    Pickled,
+    Release,
+    Submit,
+)
 from . import system
 from .memory import Arena
 
 _HEADER = 8
+_NONE = array("i")
+# The hooks are for the error that a job may end with.
+_encode = msgspec.msgpack.Encoder(enc_hook=pickle.dumps).encode
+_decode = msgspec.msgpack.Decoder(
+    list[Submit | Ended | Release | Cancel | Pickled], dec_hook=lambda _, data: pickle.loads(data)
+).decode
 
 
 class _Parcel(NamedTuple):
@@ -24,26 +43,34 @@ class Channel:
     """One end of a private socket pair. Its owner locks it; the two directions are independent.
 
     Segments of `arena` are shown to the peer ahead of any message that could mention them.
+
+    Ctrl-C must neither lose bytes nor repeat them. Python handles signals only around calls and
+    loops, so what the socket gives is stored by the call that gets it, and moved on by statements
+    that have neither.
     """
 
-    def __init__(self, sock: socket.socket, arena: Arena) -> None:
+    def __init__(self, sock: socket.socket, arena: Arena, outbox: list[Any] | None = None) -> None:
         sock.setblocking(False)
         self.socket = sock
         self.peer_memory: dict[int, mmap.mmap] = {}
+        self.mail: deque[Any] = deque()
+        """What `read` has found."""
         self._arena = arena
         self._shown = 0
-        self._posted: list[tuple[Any, ...]] = []
+        self._posted = [] if outbox is None else outbox
         self._parcels: deque[_Parcel] = deque()
         self._inbox = bytearray()
-        self._descriptors: list[int] = []
+        self._received: list[system.Received] = []
+        self._descriptors = array("i")
+        """Of each of the peer's segments, where the system has them."""
 
-    def post(self, message: tuple[Any, ...]) -> None:
+    def post(self, message: Message) -> None:
         """Queue a message for the next `flush`."""
-        self._posted.append((type(message).__name__, *message))
+        self._posted.append(message)
 
-    def post_first(self, message: tuple[Any, ...]) -> None:
+    def post_first(self, message: Message) -> None:
         """Queue a message ahead of the others that wait for the next `flush`."""
-        self._posted.insert(0, (type(message).__name__, *message))
+        self._posted.insert(0, message)
 
     def has_posted(self) -> bool:
         return bool(self._posted)
@@ -53,9 +80,8 @@ class Channel:
         if self._posted:
             while self._shown < len(self._arena.segments):
                 segment = self._arena.segments[self._shown]
-                notice = ("Segment", self._shown, len(segment.memory), segment.name)
+                notice = NewSegment(self._shown, len(segment.memory), segment.name)
                 self._wrap([notice], [] if segment.descriptor is None else [segment.descriptor])
-                self._shown += 1
             self._wrap(self._posted, [])
         try:
             while self._parcels:
@@ -64,8 +90,6 @@ class Channel:
                 if done == len(data):
                     self._parcels.popleft()
                     continue
-                # The count is stored by the call that sends, so that a KeyboardInterrupt cannot
-                # come between the two and have the bytes sent twice.
                 rest = memoryview(data)[done:] if done else data
                 sent.extend(system.send(self.socket, rest, [] if done else descriptors))
         except BlockingIOError:
@@ -74,40 +98,62 @@ class Channel:
             self._parcels.clear()  # The peer has gone, which the reading side will report.
         return True
 
-    def _wrap(self, messages: list[tuple[Any, ...]], descriptors: list[int]) -> None:
-        body = pickle.dumps(messages, 5)
+    def _wrap(self, messages: list[Message], descriptors: list[int]) -> None:
+        body = _encode(
+            [m if isinstance(m, Compact) else Pickled(pickle.dumps(m)) for m in messages]
+        )
         parcel = _Parcel(len(body).to_bytes(_HEADER) + body, descriptors, [])
-        # Signals are handled after calls, and these two statements contain none.
+        is_notice = messages is not self._posted
         self._parcels += (parcel,)
+        self._shown += is_notice
         del messages[:]
 
-    def receive(self) -> list[Any]:
-        """Give the messages that have arrived. Raises EOFError once the peer has gone."""
-        messages: list[Any] = []
-        inbox = self._inbox
-        while not messages:
+    def read(self) -> None:
+        """Add the messages that have arrived to `mail`. Raises EOFError once the peer has gone."""
+        inbox, received = self._inbox, self._received
+        while True:
+            if received:
+                data, controls, *_ = received[0]
+                descriptors = array("i", b"".join([c[2] for c in controls])) if controls else _NONE
+                if not data:
+                    raise EOFError
+                inbox += data
+                self._descriptors += descriptors
+                del received[0]
+            while len(inbox) >= (end := _HEADER + int.from_bytes(inbox[:_HEADER])):
+                messages: list[Any] = _decode(inbox[_HEADER:end])
+                for index, message in enumerate(messages):
+                    if type(message) is Pickled:
+                        messages[index] = pickle.loads(message.data)
+                if type(messages[0]) is NewSegment:
+                    self._open(messages.pop())
+                self.mail += messages
+                del inbox[:end]
+            if self.mail:
+                return
             try:
-                data = system.receive(self.socket, self._descriptors)
+                received.extend(system.receive(self.socket))
             except BlockingIOError:
-                break
+                return
             except OSError:
                 raise EOFError from None
-            if not data:
-                raise EOFError
-            inbox += data
-            while len(inbox) >= (end := _HEADER + int.from_bytes(inbox[:_HEADER])):
-                for fields in pickle.loads(inbox[_HEADER:end]):
-                    message = tuple.__new__(KINDS[fields[0]], fields[1:])
-                    if type(message) is Segment:
-                        self.peer_memory[message.number] = system.open_memory(
-                            message.size, message.name, self._descriptors
-                        )
-                    else:
-                        messages.append(message)
-                del inbox[:end]
+
+    def receive(self) -> list[Any]:
+        self.read()
+        messages = list(self.mail)
+        self.mail.clear()
         return messages
 
-    def send_waiting(self, message: tuple[Any, ...]) -> None:
+    def _open(self, segment: NewSegment) -> None:
+        if segment.number not in self.peer_memory:
+            descriptor = self._descriptors[segment.number] if self._descriptors else None
+            self.peer_memory[segment.number] = system.open_memory(
+                segment.size, segment.name, descriptor
+            )
+            if descriptor is not None:
+                os.close(descriptor)
+
+    def send_waiting(self, message: Message) -> None:
         """For the worker and the planner, which may wait."""
         self.post(message)
         while not self.flush():

@@ -27,7 +27,10 @@ def start(module: str, sock: socket.socket, log: IO[bytes] | None) -> subprocess
         home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         script_folder = os.path.dirname(os.path.realpath((sys.argv or [""])[0]))
         paths = [p for p in map(str, sys.path) if p not in ("", script_folder, os.getcwd())]
-        env["PYTHONPATH"] = os.pathsep.join(paths if home in paths else [*paths, home])
+        if home not in paths:  # It goes last, unless another copy of the package would be found.
+            copies = (i for i, path in enumerate(paths) if os.path.isdir(f"{path}/asyncinfer"))
+            paths.insert(next(copies, len(paths)), home)
+        env["PYTHONPATH"] = os.pathsep.join(paths)
         command += ["-P", "-m", module]
     with sock:
         return system.start(command, env, sock, log)

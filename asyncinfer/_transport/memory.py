@@ -5,7 +5,6 @@ import os
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -53,7 +52,17 @@ class Arena:
             block = self._warm[size].pop() if self._warm[size] else self._untouched(size)
             if not self._warm[size]:
                 self._scarce.add(size)
-            return self.segments[block[0]].memory, block
+            return self.segments[block.segment].memory, block
+
+    @property
+    def is_short(self) -> bool:
+        return bool(self._scarce)
+
+    def bytes_of(self, block: Block) -> NDArray[np.uint8]:
+        with self._lock:
+            if self._is_closed:
+                raise ClosedError("the runtime is closed")
+            return view(self.segments[block.segment].memory, block, np.uint8, (block.size,))
 
     def expect(self, nbytes: int) -> None:
         self._scarce.add(_rounded(nbytes))
@@ -64,13 +73,16 @@ class Arena:
             size = self._scarce.pop()
             while len(self._warm[size]) < min(_SPARE_BLOCKS, _WARM_BYTES // size):
                 with self._lock:
+                    if self._is_closed:
+                        return
                     block = self._untouched(size)
-                view(self.segments[block[0]].memory, block, np.uint8, (size,)).fill(0)
+                    memory = self.segments[block.segment].memory
+                view(memory, block, np.uint8, (size,)).fill(0)
                 self.free(block)
 
     def free(self, block: Block) -> None:
         """Takes no lock, because the garbage collector calls it from anywhere."""
-        self._warm[block[2]].append(block)
+        self._warm[block.size].append(block)
 
     def close(self) -> None:
         """Let go of the memory. Arrays that lie in it keep their own segment alive."""
@@ -86,12 +98,13 @@ class Arena:
         while True:
             with self._lock:
                 spare = {size: size * len(blocks) for size, blocks in list(self._warm.items())}
-                if sum(spare.values()) <= kept_bytes:
+                if sum(spare.values()) <= kept_bytes or self._is_closed:
                     return
                 block = self._warm[max(spare, key=spare.__getitem__)].popleft()
-            system.discard_pages(self.segments[block[0]].memory, block[1], block[2])
+                memory = self.segments[block.segment].memory
+            system.discard_pages(memory, block.offset, block.size)
             with self._lock:
-                self._cold[block[2]].append(block)
+                self._cold[block.size].append(block)
 
     def _untouched(self, size: int) -> Block:
         if self._cold[size]:
@@ -101,7 +114,7 @@ class Arena:
             self.segments.append(Segment(max(size, growth)))
             self._used = 0
         self._used += size
-        return len(self.segments) - 1, self._used - size, size
+        return Block(len(self.segments) - 1, self._used - size, size)
 
 
 def _rounded(nbytes: int) -> int:
@@ -110,27 +123,4 @@ def _rounded(nbytes: int) -> int:
 
 
 def view(memory: mmap.mmap, block: Block, dtype: DTypeLike, shape: tuple[int, ...]) -> NDArray[Any]:
-    return np.ndarray(shape, dtype, memory, block[1])
-
-
-_forks = [0]
-
-
-def release_with(array: NDArray[Any], release: Callable[[Block], None], block: Block) -> None:
-    """Call `release(block)` once `array` and every view of it are gone."""
-    forks = _forks[0]
-
-    def finish() -> None:
-        # A forked child has the same pages, and may still be reading its copy of the array.
-        if forks == _forks[0]:
-            release(block)
-
-    weakref.finalize(array, finish).atexit = False
-
-
-def _count_fork() -> None:
-    _forks[0] += 1
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_count_fork)
+    return np.ndarray(shape, dtype, memory, block.offset)

@@ -12,9 +12,11 @@ import time
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import IO
+from typing import IO, Any
 
 _READ_BYTES = 1 << 16
+Received = tuple[Any, ...]
+"""The bytes, and the control messages that bring descriptors."""
 
 if sys.platform == "win32":
     _JOB_LIMITS_BYTES, _JOB_FLAGS_OFFSET, _KILL_ON_JOB_CLOSE = 144, 16, 0x2000
@@ -24,7 +26,7 @@ if sys.platform == "win32":
         name = f"Local\\asyncinfer-{os.urandom(16).hex()}"
         return mmap.mmap(-1, size, tagname=name), None, name
 
-    def open_memory(size: int, name: str, descriptors: list[int]) -> mmap.mmap:
+    def open_memory(size: int, name: str, descriptor: int | None) -> mmap.mmap:
         return mmap.mmap(-1, size, tagname=name)
 
     def send(
@@ -33,8 +35,9 @@ if sys.platform == "win32":
         """Send once the result is iterated, and yield how many bytes went."""
         return map(sock.send, [data])
 
-    def receive(sock: socket.socket, descriptors: list[int]) -> bytes:
-        return sock.recv(_READ_BYTES)
+    def receive(sock: socket.socket) -> Iterator[Received]:
+        """Receive once the result is iterated."""
+        return zip(map(sock.recv, [_READ_BYTES]), [[]], strict=True)
 
     def start(
         command: list[str], env: dict[str, str], sock: socket.socket, log: IO[bytes] | None
@@ -94,9 +97,9 @@ else:
         os.ftruncate(descriptor, size)
         return mmap.mmap(descriptor, size), descriptor, ""
 
-    def open_memory(size: int, name: str, descriptors: list[int]) -> mmap.mmap:
-        with open(descriptors.pop(0), "r+b", buffering=0) as file:
-            return mmap.mmap(file.fileno(), size)
+    def open_memory(size: int, name: str, descriptor: int | None) -> mmap.mmap:
+        assert descriptor is not None
+        return mmap.mmap(descriptor, size)
 
     # Hosts may have restored SIGPIPE's default action, which a dead worker would trigger.
     _SEND_FLAGS = [getattr(socket, "MSG_NOSIGNAL", 0)]
@@ -110,11 +113,9 @@ else:
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))]
         return map(sock.sendmsg, [[data]], [rights], _SEND_FLAGS)
 
-    def receive(sock: socket.socket, descriptors: list[int]) -> bytes:
-        data, controls, _, _ = sock.recvmsg(_READ_BYTES, 1024)
-        for _, _, rights in controls:
-            descriptors += array("i", rights)
-        return data
+    def receive(sock: socket.socket) -> Iterator[Received]:
+        """Receive once the result is iterated."""
+        return map(sock.recvmsg, [_READ_BYTES], [1024])
 
     def start(
         command: list[str], env: dict[str, str], sock: socket.socket, log: IO[bytes] | None
@@ -160,6 +161,7 @@ CAN_PIN = sys.platform == "linux"
 
 if sys.platform == "linux":
     current_core: Callable[[], int] = ctypes.PyDLL(None).sched_getcpu
+    _libc, _DISCARD_BYTES = ctypes.CDLL(None), 2 << 20
 
     def usable_cores() -> int:
         return len(os.sched_getaffinity(os.getpid()))
@@ -189,11 +191,15 @@ if sys.platform == "linux":
 
     def discard_pages(memory: mmap.mmap, offset: int, size: int) -> None:
         """Give a range of shared memory back to the system."""
-        memory.madvise(mmap.MADV_REMOVE, offset, size)
+        # `mmap.madvise` would hold the GIL, and one long call would hold up page faults.
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory, offset))
+        for done in range(0, size, _DISCARD_BYTES):
+            length = ctypes.c_size_t(min(_DISCARD_BYTES, size - done))
+            _libc.madvise(ctypes.c_void_p(start + done), length, mmap.MADV_REMOVE)
 
     def trim_heap() -> None:
         """glibc keeps what is freed below anything that is still in use."""
-        ctypes.CDLL(None).malloc_trim(0)
+        _libc.malloc_trim(0)
 
 else:
     # These only fine-tune, and have no counterpart elsewhere.

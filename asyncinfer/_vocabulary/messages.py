@@ -1,31 +1,62 @@
-"""Everything that host, worker and planner say to each other."""
+"""Everything that host, worker and planner say to each other.
+
+What travels with every job is a `Compact`, which takes an eighth of the time of a pickle.
+"""
 
 import os
 from typing import Any, NamedTuple
 
+import msgspec
+
 from .errors import Error
-from .plan import Signature
+from .plan import Signature, TensorSpec
 from .records import Phase, Span
 from .settings import Settings
 
-Block = tuple[int, int, int]
-"""Segment, offset and size of a piece of shared memory."""
 
-Packed = tuple[str, tuple[int, ...], Any]
-"""A value on the wire: dtype, shape, and the bytes or where to find them."""
+class Compact(msgspec.Struct, array_like=True, tag=True, frozen=True, gc=False):
+    pass
 
 
-class DeviceBuffer(NamedTuple):
+class Pickled(Compact, frozen=True):
+    """Any other message, or a small value that is no array of numbers."""
+
+    data: bytes
+
+
+class Block(Compact, frozen=True):
+    """A piece of shared memory."""
+
+    segment: int
+    offset: int
+    size: int
+
+
+class DeviceBuffer(Compact, frozen=True):
     """CUDA memory that the host owns and the worker may open."""
 
     handle: bytes
     size: int
 
 
+Part = list[tuple[int, int]]
+"""Where in a block a pickle starts and stops, and then each of its large arrays."""
+
+
+class Packed(Compact, frozen=True):
+    """A value on the wire."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes | Pickled | Block | DeviceBuffer
+    parts: tuple[Part, ...] = ()
+    """For many strings or a long sequence, which are made a few at a time."""
+
+
 # Either way.
 
 
-class Segment(NamedTuple):
+class NewSegment(NamedTuple):
     """Shared memory that later messages refer to. Its descriptor travels with the message."""
 
     number: int
@@ -48,7 +79,7 @@ class Configure(NamedTuple):
     scratch_dir: str
     timeline: bool
     host_pid: int
-    board: Block
+    counters: Block
     most_slices: int = 0
     """The worker fills this in for the planner, as it does `threads` and the real `device`."""
 
@@ -64,6 +95,8 @@ class Load(NamedTuple):
     awaits_example: bool
     folder: str | None = None
     """The cache entry that it has had. From then on, no other content will do."""
+    inputs: tuple[TensorSpec, ...] = ()
+    """What an earlier worker found that it takes. Jobs may come before the next has read it."""
 
     @property
     def track(self) -> str:
@@ -80,30 +113,42 @@ class Unload(NamedTuple):
     model: int
 
 
-class Submit(NamedTuple):
+class Mirror(Compact, frozen=True):
+    """An output to copy into CUDA memory as well."""
+
+    output: str
+    buffer: DeviceBuffer
+
+
+class InStream(Compact, frozen=True):
+    stream: int
+    replaces: int
+    """A job to drop unless it has started, or 0."""
+    routes: dict[str, str]
+    initial: dict[str, Packed] | None
+    """The state, as far as it does not start from zeros. Only a stream's first job is heeded."""
+    mirror: Mirror | None
+
+
+class Submit(Compact, frozen=True):
     job: int
+    """Higher than any before. A job that comes twice runs once."""
     model: int
     feeds: dict[str, Packed]
     priority: int
     deadline_ms: float | None
-    stream: int
-    """0 for a job outside any stream."""
-    mirror: tuple[str, DeviceBuffer] | None
-    """An output to copy into CUDA memory as well."""
+    in_stream: InStream | None
 
-
-class SetState(NamedTuple):
-    stream: int
-    model: int
-    routes: dict[str, str]
-    feeds: dict[str, Packed]
+    @property
+    def mirror(self) -> Mirror | None:
+        return self.in_stream.mirror if self.in_stream else None
 
 
 class EndStream(NamedTuple):
     stream: int
 
 
-class Cancel(NamedTuple):
+class Cancel(Compact, frozen=True):
     job: int
 
 
@@ -124,7 +169,7 @@ class Resumed(NamedTuple):
     """Frames have begun, which the worker must hear sooner than it would look."""
 
 
-class Release(NamedTuple):
+class Release(Compact, frozen=True):
     """The host has let go of results that lay in these blocks."""
 
     blocks: list[Block]
@@ -182,13 +227,19 @@ class Refused(NamedTuple):
     error: Error
 
 
-class Ended(NamedTuple):
+class Ended(Compact, frozen=True):
     """The worker's one answer to each `Submit`."""
 
     job: int
-    result: dict[str, Packed] | Error
-    timing: tuple[float, float, float, float, float, int, int]
-    """Start and end times; gap wait, compute and copy milliseconds; slices; batch."""
+    outputs: dict[str, Packed]
+    error: Error | None
+    started_ms: float = 0.0
+    finished_ms: float = 0.0
+    gap_wait_ms: float = 0.0
+    compute_ms: float = 0.0
+    copy_ms: float = 0.0
+    slices: int = 0
+    batch: int = 0
 
 
 class Reply(NamedTuple):
@@ -227,8 +278,4 @@ class Answer(NamedTuple):
     value: Any
 
 
-KINDS: dict[str, Any] = {
-    name: kind
-    for name, kind in list(globals().items())
-    if getattr(kind, "__module__", None) == __name__ and hasattr(kind, "_fields")
-}
+Message = Compact | tuple[Any, ...]

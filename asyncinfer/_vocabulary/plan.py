@@ -45,13 +45,14 @@ class TensorSpec:
 class Signature:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    metadata: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
         def specs(key: str) -> tuple[TensorSpec, ...]:
             return tuple(TensorSpec(**_tupled(spec)) for spec in data[key])
 
-        return cls(specs("inputs"), specs("outputs"))
+        return cls(specs("inputs"), specs("outputs"), _tupled(data["metadata"]))
 
 
 class Piece(NamedTuple):

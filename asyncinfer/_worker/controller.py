@@ -21,7 +21,7 @@ from .._devices import Device
 from .._devices.device import explain
 from .._planning.cache import Cache
 from .._scheduling import Scheduler
-from .._transport import board, system, tensors
+from .._transport import counters, system, tensors
 from .._transport.channel import Channel
 from .._transport.memory import Arena
 from .._vocabulary import messages, now_ms
@@ -31,8 +31,8 @@ from .executors import Executors, Inbox
 from .jobs import Jobs
 from .launcher import Launcher
 from .loader import Loader
-from .models import Model
-from .planner_process import Child, Planner
+from .models import LoadedModel
+from .planner_process import Child, PlannerClient
 from .runs import Run
 from .sessions import EntryGone, Key, SessionStore
 from .steering import Order, Steering
@@ -61,9 +61,11 @@ class Controller:
         self._channel, self._arena, self._inbox = channel, arena, Inbox()
         self.config, self.device = config, device
         self.cache = Cache(config, device.hardware)
-        self.planner = Planner(config, self._inbox, planner)
+        self.planner = PlannerClient(config, self._inbox, planner)
         self.files = Executors(self._inbox, 2)
-        self._board = board.Board(channel.peer_memory[config.board[0]], config.board)
+        self._counters = counters.Counters(
+            channel.peer_memory[config.counters.segment], config.counters
+        )
         self._tracer = Tracer() if config.timeline else None
         self._loaders: dict[int, Loader] = {}
 
@@ -89,11 +91,11 @@ class Controller:
         place = Workplace(device, arena, channel.peer_memory)
         self._launcher = Launcher(
             scheduler, self._jobs, self._loaders, self._sessions, self._computing, place,
-            self._board, self._tracer,
+            self._counters, self._tracer,
         )  # fmt: skip
 
         self._polls, self._poll_until_ms = cores > 1, 0.0
-        self._steering = Steering(self._board) if can_steer else None
+        self._steering = Steering(self._counters) if can_steer else None
         self._tick_ms = 0.0
         self._cpu_s: deque[float] = deque(maxlen=_STARVED_TICKS + 1)
         self._forgotten: list[messages.Forget] = []
@@ -118,21 +120,21 @@ class Controller:
 
     # What loaders call.
 
-    def tell(self, message: tuple[Any, ...]) -> None:
+    def tell(self, message: messages.Message) -> None:
         self._channel.post(message)
 
-    def changed(self, model: Model) -> None:
+    def changed(self, model: LoadedModel) -> None:
         for run in self._jobs.runs_of(model):
             run.is_blocked = run.is_priced = False
 
-    def refuse(self, model: Model, error: Error) -> None:
+    def refuse(self, model: LoadedModel, error: Error) -> None:
         self.tell(messages.Refused(model.load.model, error))
         self._unload(model.load.model, error)
 
-    def is_prepared(self, model: Model) -> bool:
+    def is_prepared(self, model: LoadedModel) -> bool:
         """Whether a first job could start at once. If not, that is seen to."""
         keys = [Key(model, None, background) for background in (False, True)]
-        needs_no_whole = not model.load.slice_ms and self._sessions.has_room_for_one
+        needs_no_whole = not model.load.slice_ms and self._sessions.can_hold_one
         if self.device.is_gpu or needs_no_whole or any(map(self._sessions.find, keys)):
             return True
         try:
@@ -142,7 +144,7 @@ class Controller:
             self.refuse(model, ModelError(*error.args))
         return False
 
-    def warm(self, model: Model, feeds: dict[str, Any], then: Callable[[], None]) -> None:
+    def warm(self, model: LoadedModel, feeds: dict[str, Any], then: Callable[[], None]) -> None:
         self._jobs.warm(model, feeds, then)
 
     # The loop.
@@ -194,10 +196,10 @@ class Controller:
         return channel.receive() if channel.socket in ready else []
 
     def _take_marks(self) -> None:
-        if self._board.has_marks():
-            for mark in self._board.take_marks():
+        if self._counters.has_marks():
+            for mark in self._counters.take_marks():
                 self._scheduler.mark(*mark)
-            self._scheduler.gpu_tail_ms = self._board.cells[board.GPU_TAIL_MS]
+            self._scheduler.gpu_tail_ms = self._counters.cells[counters.GPU_TAIL_MS]
 
     def _read(self, mail: list[Any]) -> None:
         jobs, loaders = self._jobs, self._loaders
@@ -218,12 +220,10 @@ class Controller:
                     self._scheduler.is_hurried = False
                     for ticket in self._launcher.tickets.values():
                         ticket.stop()
-                case messages.SetState():
-                    jobs.set_state(message)
                 case messages.EndStream(stream):
                     jobs.end_stream(stream)
-                case messages.Load(model=number):
-                    loaders[number] = Loader(Model(message), self)
+                case messages.Load(model=number) if number not in loaders:
+                    loaders[number] = Loader(LoadedModel(message), self)
                     loaders[number].open()
                 case messages.Example(number, feeds) if number in loaders:
                     memory = self._channel.peer_memory
@@ -254,12 +254,16 @@ class Controller:
         self._tick_ms = now + _TICK_MS
         if os.getppid() != self.config.host_pid:
             raise EOFError
-        cells, frames, tickets = self._board.cells, self._scheduler.frames, self._launcher.tickets
+        cells, frames, tickets = (
+            self._counters.cells,
+            self._scheduler.frames,
+            self._launcher.tickets,
+        )
         # A GPU that ignores the order to stop holds up every job. The host takes that for a hang.
         is_ignored = any(run.verdict and ticket.began_ms for run, ticket in tickets.items())
-        cells[board.HEARTBEAT] += not (self.device.is_gpu and is_ignored)
-        cells[board.MODE] = board.MODES.index(self._scheduler.mode(now))
-        cells[board.PERIOD_MS], cells[board.LATE_FRAMES] = frames.period_ms, frames.late_count
+        cells[counters.HEARTBEAT] += not (self.device.is_gpu and is_ignored)
+        cells[counters.MODE] = counters.MODES.index(self._scheduler.mode(now))
+        cells[counters.PERIOD_MS], cells[counters.LATE_FRAMES] = frames.period_ms, frames.late_count
         for ticket in tickets.values():
             self._launcher.record(ticket)
         self._send_spans()

@@ -15,7 +15,7 @@ from .._transport import system
 from .._transport.channel import Bell
 
 T = TypeVar("T")
-_Errand = tuple[Callable[[], Any], Callable[[Any], None]]
+_Task = tuple[Callable[[], Any], Callable[[Any], None]]
 
 
 class Inbox:
@@ -43,34 +43,34 @@ class Executors:
         self.lowered: set[int] = set()
         """And of those that have reached idle priority."""
         self._inbox, self._size, self._background = inbox, size, background
-        self._errands: dict[int, queue.SimpleQueue[_Errand]] = {}
+        self._tasks: dict[int, queue.SimpleQueue[_Task]] = {}
         self._idle: list[int] = []
-        self._backlog: deque[_Errand] = deque()
+        self._backlog: deque[_Task] = deque()
 
     def launch(self, work: Callable[[], T], then: Callable[[T | Exception], None]) -> None:
         """The controller will call `then` with what `work` gives or raises."""
-        if not self._idle and len(self._errands) < self._size:
+        if not self._idle and len(self._tasks) < self._size:
             self._start()
         if self._idle:
             self.busy.add(thread := self._idle.pop())  # The latest, whose core has the warm cache.
-            self._errands[thread].put((work, then))
+            self._tasks[thread].put((work, then))
         else:
             self._backlog.append((work, then))
 
     def _start(self) -> None:
-        errands: queue.SimpleQueue[_Errand] = queue.SimpleQueue()
-        thread = threading.Thread(target=self._serve, args=[errands], daemon=True)
+        tasks: queue.SimpleQueue[_Task] = queue.SimpleQueue()
+        thread = threading.Thread(target=self._serve, args=[tasks], daemon=True)
         thread.start()
         assert thread.native_id is not None
-        self._errands[thread.native_id] = errands
+        self._tasks[thread.native_id] = tasks
         self._idle.append(thread.native_id)
 
-    def _serve(self, errands: queue.SimpleQueue[_Errand]) -> None:
+    def _serve(self, tasks: queue.SimpleQueue[_Task]) -> None:
         if self._background:
             system.lower_thread(idle=True)
             self.lowered.add(threading.get_native_id())
         while True:
-            self._inbox.post(self._do(*errands.get()))
+            self._inbox.post(self._do(*tasks.get()))
 
     def _do(self, work: Callable[[], Any], then: Callable[[Any], None]) -> Callable[[], None]:
         return functools.partial(self._finish, threading.get_native_id(), then, attempt(work))

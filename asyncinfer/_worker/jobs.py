@@ -11,12 +11,10 @@ from .._transport.memory import Arena
 from .._vocabulary import messages, now_ms
 from .._vocabulary.errors import Error, InferenceError, JobCancelled, JobDropped
 from .._vocabulary.messages import Submit
-from .models import Model
+from .models import LoadedModel
 from .runs import Run
-from .sources import Batch, Outcome, Source, Stream, WarmUp
-from .tickets import Unbatchable
+from .sources import Batch, Outcome, Source, StreamSource, WarmUp
 
-_NO_TIMING = (0.0, 0.0, 0.0, 0.0, 0.0, 0, 0)
 _REPLACED = JobDropped("a newer input took this job's place before it started")
 _CANCELLED = JobCancelled("the job was cancelled")
 _SINGLE = Source()
@@ -31,19 +29,22 @@ class Jobs:
         """Of every run that has not ended."""
         self.awaited: int | None = None
         """The job that the thread that draws is waiting for."""
-        self.ended = 0
+        self.ended = self._last_job = 0
         self.gap_wait_ms = 0.0
         """Time that jobs have been held back for frames, ever."""
         self._channel, self._arena, self._scheduler, self._abort = channel, arena, scheduler, abort
         self._runs: dict[int, Run] = {}
-        self._streams: dict[int, Stream] = {}
+        self._streams: dict[int, StreamSource] = {}
         self._batches: dict[Any, Batch] = {}
 
-    def submit(self, job: Submit, model: Model | None) -> None:
+    def submit(self, job: Submit, model: LoadedModel | None) -> None:
+        if job.job <= self._last_job:
+            return
+        self._last_job = job.job
         if model is None:
             self._answer(job, _CANCELLED)
-        elif job.stream:
-            self._push(job, model)
+        elif job.in_stream:
+            self._push(job, job.in_stream, model)
         elif (key := Batch.key(model, job)) is None:
             self._admit(Run(model, job), _SINGLE)
         elif (batch := self._batches.get(key)) and batch.join(job):
@@ -52,16 +53,11 @@ class Jobs:
             batch = self._batches[key] = Batch(Run(model, job), batch)
             self._admit(batch.run, batch)
 
-    def warm(self, model: Model, feeds: dict[str, Any], then: Callable[[], None]) -> None:
+    def warm(self, model: LoadedModel, feeds: dict[str, Any], then: Callable[[], None]) -> None:
         packed = {name: tensors.by_value(value) for name, value in feeds.items()}
-        run = Run(model, Submit(-model.load.model, model.load.model, packed, 0, None, 0, None))
+        run = Run(model, Submit(-model.load.model, model.load.model, packed, 0, None, None))
         run.must_slice = True
         self._admit(run, WarmUp(then))
-
-    def set_state(self, message: messages.SetState) -> None:
-        stream, memory = self._stream(message.stream), self._channel.peer_memory
-        stream.routes = message.routes
-        stream.state = {name: tensors.unpack(p, memory) for name, p in message.feeds.items()}
 
     def end_stream(self, number: int) -> None:
         if stream := self._streams.pop(number, None):
@@ -74,13 +70,12 @@ class Jobs:
                 self._cancel(run)
             return
         for stream in self._streams.values():
-            if stream.waiting and stream.waiting.job == job:
-                self._drop_waiting(stream, _CANCELLED)
+            self._drop_waiting(stream, _CANCELLED, job)
 
-    def unload(self, model: Model, error: Error) -> None:
-        for stream in self._streams.values():
-            if stream.run and stream.run.model is model:
-                self._drop_waiting(stream, error)
+    def unload(self, model: LoadedModel, error: Error) -> None:
+        for number, stream in list(self._streams.items()):
+            if stream.model is model:
+                self._drop_waiting(self._streams.pop(number), error)
         for run in list(self.runs_of(model)):
             self.withdraw(run, error)
 
@@ -93,15 +88,15 @@ class Jobs:
         else:
             self.end(run, error)
 
-    def runs_of(self, model: Model) -> Iterator[Run]:
+    def runs_of(self, model: LoadedModel) -> Iterator[Run]:
         return (run for run in self.sources if run.model is model)
 
     def device_buffers(self) -> set[messages.DeviceBuffer]:
         """The host's CUDA memory that unfinished jobs read or write."""
         jobs = [job for run in self.sources for job in run.jobs]
-        jobs += [stream.waiting for stream in self._streams.values() if stream.waiting]
-        places = [packed[2] for job in jobs for packed in job.feeds.values()]
-        places += [job.mirror[1] for job in jobs if job.mirror]
+        jobs += [job for stream in self._streams.values() for job, _ in stream.waiting]
+        places = [packed.data for job in jobs for packed in job.feeds.values()]
+        places += [job.mirror.buffer for job in jobs if job.mirror]
         return {place for place in places if type(place) is messages.DeviceBuffer}
 
     def end(self, run: Run, outcome: Outcome, copy_ms: float = 0) -> None:
@@ -109,68 +104,70 @@ class Jobs:
         source, self.ended = self.sources.pop(run), self.ended + 1
         if type(source) is Batch:
             self._batches = {key: b for key, b in self._batches.items() if b is not source}
-            if isinstance(outcome, list) and not source.accepts(outcome):
-                for packed in (packed for result in outcome for packed in result.values()):
-                    if tensors.is_shared(packed):
-                        self._arena.free(packed[2])
-                outcome = Unbatchable(is_certain=False)
+        results, outcome = outcome, source.judge(run, outcome)
+        if isinstance(results, list) and outcome is not results:
+            for packed in (packed for outputs in results for packed in outputs.values()):
+                tensors.free(packed, self._arena)
         following = source.after(run, outcome)
         run.rewind(self._arena)
         if isinstance(outcome, Exception) and not isinstance(outcome, Error):
             outcome = InferenceError(f"{run.model.load.label} failed: {explain(outcome)}")
         waited_ms = self.gap_wait_ms - run.waited_from_ms
-        times = run.started_ms, now_ms(), waited_ms, run.compute_ms, copy_ms
-        timing = (*times, run.slices_run, len(run.jobs))
+        timing = run.started_ms, now_ms(), waited_ms, run.compute_ms, copy_ms
         for job in run.jobs:
             del self._runs[job.job]
         for successor in following:
-            self._admit(successor, source if type(source) is Stream else _SINGLE)
+            self._admit(successor, source if type(source) is StreamSource else _SINGLE)
         for index, job in enumerate(run.jobs):
             if job.job not in self._runs and type(source) is not WarmUp:
-                self._answer(job, outcome[index] if isinstance(outcome, list) else outcome, timing)
+                self._answer(
+                    job,
+                    outcome[index] if isinstance(outcome, list) else outcome,
+                    *timing,
+                    run.slices_run,
+                    len(run.jobs),
+                )
 
     def _cancel(self, run: Run) -> None:
         """It may take long to leave its node, and its stream goes on without it."""
-        if type(source := self.sources[run]) is Stream:
+        if type(source := self.sources[run]) is StreamSource:
             self.sources[run] = _SINGLE
             for successor in source.after(run, _CANCELLED):
                 self._admit(successor, source)
         self.withdraw(run, _CANCELLED)
 
-    def _push(self, job: Submit, model: Model) -> None:
-        stream = self._stream(job.stream)
-        run, stream.waited_from_ms = stream.run, self.gap_wait_ms
-        self._drop_waiting(stream, _REPLACED)
-        if run is None:
-            self._admit(stream.start(model, job), stream)
-        elif not run.has_started and job.deadline_ms is None:
-            # The newer input takes over the older one's place in the queue.
-            self._answer(run.jobs[0], _REPLACED)
-            self._runs[job.job] = self._runs.pop(run.jobs[0].job)
-            run.jobs, run.state, run.waited_from_ms = [job], stream.state, self.gap_wait_ms
-            run.is_priced = run.is_blocked = False
-        else:
-            stream.waiting = job
-            if not run.has_started:
+    def _push(self, job: Submit, place: messages.InStream, model: LoadedModel) -> None:
+        if (stream := self._streams.get(place.stream)) is None:
+            memory, given = self._channel.peer_memory, place.initial or {}
+            initial = {name: tensors.unpack(packed, memory) for name, packed in given.items()}
+            stream = self._streams[place.stream] = StreamSource(model, place.routes, initial)
+        if place.replaces:
+            self._drop_waiting(stream, _REPLACED, place.replaces)
+        stream.waiting.append((job, self.gap_wait_ms))
+        if (run := stream.run) is None:
+            self._admit(stream.start(), stream)
+        elif run.jobs[0].job == place.replaces and not run.has_started:
+            if job.deadline_ms is None:
+                self._answer(run.jobs[0], _REPLACED)
+                self._runs[job.job] = stream.start(self._runs.pop(place.replaces))
+            else:  # Its place in the queue depends on its deadline.
                 self.end(run, _REPLACED)
 
-    def _stream(self, number: int) -> Stream:
-        return self._streams.get(number) or self._streams.setdefault(number, Stream())
-
-    def _drop_waiting(self, stream: Stream, error: Error) -> None:
-        job, stream.waiting = stream.waiting, None
-        if job:
-            self._answer(job, error)
+    def _drop_waiting(self, stream: StreamSource, error: Error, only: int | None = None) -> None:
+        for waiting in [item for item in stream.waiting if only in (None, item[0].job)]:
+            stream.waiting.remove(waiting)
+            self._answer(waiting[0], error)
 
     def _admit(self, run: Run, source: Source) -> None:
         self.sources[run], self._runs[run.jobs[0].job] = source, run
-        if type(source) is not Stream:
+        if type(source) is not StreamSource:
             run.waited_from_ms = self.gap_wait_ms
         if run.jobs[0].deadline_ms is not None:
             run.price()  # Its place in the queue depends on its cost.
         self._scheduler.add(run, now_ms())
 
-    def _answer(self, job: Submit, result: Any, timing: Any = _NO_TIMING) -> None:
-        self._channel.post(messages.Ended(job.job, result, timing))
+    def _answer(self, job: Submit, result: Any, *timing: Any) -> None:
+        outputs, error = (result, None) if type(result) is dict else ({}, result)
+        self._channel.post(messages.Ended(job.job, outputs, error, *timing))
         if job.job == self.awaited:
             self._scheduler.is_hurried = False

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 
 from .._scheduling import Form, Grant, Scheduler
-from .._transport import board
+from .._transport import counters
 from .._vocabulary import now_ms
 from .._vocabulary.errors import InferenceError
 from .executors import Executors, attempt
@@ -12,7 +12,7 @@ from .jobs import Jobs
 from .loader import Loader
 from .runs import Run
 from .sessions import Key, SessionStore
-from .tickets import Results, Step, Ticket, Workplace, private_feeds
+from .tickets import Results, Stretch, Ticket, Workplace, private_feeds
 from .tracer import Tracer
 
 
@@ -27,7 +27,7 @@ class Launcher:
         sessions: SessionStore,
         executors: Mapping[bool, Executors],
         place: Workplace,
-        counters: board.Board,
+        shared: counters.Counters,
         tracer: Tracer | None,
     ) -> None:
         self.tickets: dict[Run, Ticket] = {}
@@ -35,7 +35,7 @@ class Launcher:
         """A job is ready, and is held back for the sake of frames."""
         self._scheduler, self._jobs, self._loaders = scheduler, jobs, loaders
         self._sessions, self._executors, self._place = sessions, executors, place
-        self._cells, self._tracer = counters.cells, tracer
+        self._cells, self._tracer = shared.cells, tracer
 
     def launch(self, now: float) -> bool:
         """Start what may start. Says whether a job was run here and now, and more may follow."""
@@ -73,8 +73,8 @@ class Launcher:
             ticket.took_ms += took_ms
             run.cost_ms += step.cost_ms
             run.slices_run += step.slices
-            self._cells[board.SLICES] += step.slices
-            self._cells[board.COMPUTE_MS] += took_ms
+            self._cells[counters.SLICES] += step.slices
+            self._cells[counters.COMPUTE_MS] += took_ms
             if ticket.grant.form.sliced and run.slices:
                 run.slices.learn(step.first, step.slices, step.cost_ms)
             if self._tracer:
@@ -151,10 +151,12 @@ class Launcher:
             began_ms = ticket.steps[-1].ended_ms if ticket.steps else ticket.began_ms
             ticket.took_ms += now - began_ms
             if self._tracer:
-                self._tracer.ran(ticket, Step(run.next, 1, began_ms, now, 0.0), is_finished=False)
+                self._tracer.ran(
+                    ticket, Stretch(run.next, 1, began_ms, now, 0.0), is_finished=False
+                )
         run.compute_ms += ticket.took_ms
-        self._cells[board.HOST_COPIES], device.host_copies = (
-            self._cells[board.HOST_COPIES] + device.host_copies,
+        self._cells[counters.HOST_COPIES], device.host_copies = (
+            self._cells[counters.HOST_COPIES] + device.host_copies,
             0,
         )
         self._scheduler.finished(ticket.grant, ticket.took_ms, now)

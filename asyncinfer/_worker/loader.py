@@ -16,8 +16,8 @@ from .._vocabulary.errors import Error, ModelError
 from .._vocabulary.plan import Plan, Shapes, Signature
 from .._vocabulary.records import Phase
 from .executors import Executors
-from .models import Model, Program
-from .planner_process import Planner, Request
+from .models import LoadedModel, Program
+from .planner_process import PlannerClient, Request
 
 _OPENED = 0.4
 _FIRST_PAUSE_MS, _LONGEST_PAUSE_MS = 500.0, 600_000.0
@@ -26,29 +26,29 @@ Feeds = dict[str, Any]
 _Opened = tuple[Entry, list[list[Program]]]
 
 
-class Owner(Protocol):
+class Services(Protocol):
     """What a loader needs of the controller."""
 
     config: messages.Configure
     device: Device
     cache: Cache
-    planner: Planner
+    planner: PlannerClient
     files: Executors
 
-    def tell(self, message: tuple[Any, ...]) -> None: ...
-    def changed(self, model: Model) -> None: ...
-    def refuse(self, model: Model, error: Error) -> None: ...
-    def is_prepared(self, model: Model) -> bool: ...
-    def warm(self, model: Model, feeds: Feeds, then: Callable[[], None]) -> None: ...
+    def tell(self, message: messages.Message) -> None: ...
+    def changed(self, model: LoadedModel) -> None: ...
+    def refuse(self, model: LoadedModel, error: Error) -> None: ...
+    def is_prepared(self, model: LoadedModel) -> bool: ...
+    def warm(self, model: LoadedModel, feeds: Feeds, then: Callable[[], None]) -> None: ...
 
 
 class Loader:
     """Only the controller calls it, and nothing here waits."""
 
-    def __init__(self, model: Model, owner: Owner) -> None:
+    def __init__(self, model: LoadedModel, services: Services) -> None:
         self.model = model
         self.is_ready = self.is_planning = False
-        self._owner = owner
+        self._services = services
         self._request: Request | None = None
         self._planning_for: Shapes = ()
         self._example: Feeds | None = None
@@ -65,17 +65,17 @@ class Loader:
         self.model.open(None)
         self._failure, self._paused_until_ms = None, 0.0
         self._note("reading the cache", "starting", 0.05)
-        self._owner.files.launch(self._find, self._on_found)
+        self._services.files.launch(self._find, self._on_found)
 
     def close(self) -> None:
         if self._request:
-            self._owner.planner.cancel(self._request)
+            self._services.planner.cancel(self._request)
         self._request, self.is_planning = None, False
 
     def give_example(self, feeds: Feeds) -> None:
         self._example, self._awaits_example = feeds, False
         self.advance()
-        self._owner.changed(self.model)
+        self._services.changed(self.model)
 
     def hurry(self, priority: int) -> None:
         """A job waits for the plan that is being made."""
@@ -115,14 +115,14 @@ class Loader:
             elif entry and self.model.entry is entry and not self.model.is_unloaded:
                 cut = messages.Cut(self.model.load, str(entry.folder), copied, seen_ms)
                 self._ask(cut, _programs, functools.partial(self._on_cut, shapes))
-                self._owner.changed(self.model)
+                self._services.changed(self.model)
 
         entry, self.is_planning, self._planning_for = self.model.entry, True, shapes
-        self._owner.files.launch(feeds, ask)
+        self._services.files.launch(feeds, ask)
 
     def fail(self, shapes: Shapes, error: Exception) -> None:
         """The model goes on uncut, or with the plans that it has, and tries again later."""
-        model, config = self.model, self._owner.config
+        model, config = self.model, self._services.config
         self.is_planning = False
         if model.entry and not model.entry.exists():
             self.open()
@@ -137,7 +137,7 @@ class Loader:
 
     def advance(self) -> None:
         """Take the next step towards being ready, unless one is under way."""
-        model, owner = self.model, self._owner
+        model, services = self.model, self._services
         if (
             self.is_ready
             or self.is_busy
@@ -154,15 +154,15 @@ class Loader:
             self.plan(shapes, lambda: self._example, None)
             return
         if program := program or next(iter(model.programs), None):
-            owner.tell(messages.Planned(model.load.model, program.json))
-        if program and owner.device.is_gpu:
+            services.tell(messages.Planned(model.load.model, program.json))
+        if program and services.device.is_gpu:
             self._is_warming = True
             self._note("warming up", "warming", 0.95)
             feeds = self._example or made_up_feeds(
                 model.entry.signature, dict(program.plan.shapes), 1
             )
-            owner.warm(model, feeds, self._announce)
-        elif owner.is_prepared(model):
+            services.warm(model, feeds, self._announce)
+        elif services.is_prepared(model):
             self._announce()
 
     def _announce(self) -> None:
@@ -179,35 +179,37 @@ class Loader:
         return None
 
     def _find(self) -> _Opened | None:
-        entry = self._owner.cache.find(self.model.load)
+        entry = self._services.cache.find(self.model.load)
         return self._with_plans(entry) if entry else None
 
     def _read(self, folder: Path) -> _Opened:
-        return self._with_plans(self._owner.cache.open(folder))
+        return self._with_plans(self._services.cache.open(folder))
 
     def _with_plans(self, entry: Entry) -> _Opened:
         _check_batching(self.model.load, entry.signature)
-        return entry, list(map(_programs, self._owner.cache.plans(entry, self.model.load.slice_ms)))
+        return entry, list(
+            map(_programs, self._services.cache.plans(entry, self.model.load.slice_ms))
+        )
 
     def _on_found(self, found: _Opened | Exception | None) -> None:
-        model, owner, self._request = self.model, self._owner, None
+        model, services, self._request = self.model, self._services, None
         if model.is_unloaded:
             return
         if found is None:
             self._ask(messages.Optimise(model.load), self._read, self._on_found)
         elif isinstance(found, Exception):
             problem = ModelError(f"cannot load {model.load.label}: {explain(found)}")
-            owner.refuse(model, found if isinstance(found, Error) else problem)
+            services.refuse(model, found if isinstance(found, Error) else problem)
         else:
             entry, planned = found
             model.open(entry)
             for programs in planned:
                 model.adopt(programs)
             self._has_asked = False
-            owner.tell(messages.Opened(model.load.model, entry.signature, str(entry.folder)))
-            owner.is_prepared(model)
+            services.tell(messages.Opened(model.load.model, entry.signature, str(entry.folder)))
+            services.is_prepared(model)
             self.advance()
-            owner.changed(model)
+            services.changed(model)
 
     def _on_cut(self, shapes: Shapes, programs: list[Program] | Exception) -> None:
         self._request, self.is_planning = None, False
@@ -227,11 +229,11 @@ class Loader:
         self._pause_ms = min(2 * self._pause_ms * is_soon, _LONGEST_PAUSE_MS) or _FIRST_PAUSE_MS
         self._paused_until_ms = now + self._pause_ms
         if program:
-            self._owner.tell(messages.Planned(self.model.load.model, program.json))
+            self._services.tell(messages.Planned(self.model.load.model, program.json))
         if self.is_ready:
             self._note("", "ready", 1.0)
         self.advance()
-        self._owner.changed(self.model)
+        self._services.changed(self.model)
 
     def _ask(
         self,
@@ -248,7 +250,7 @@ class Loader:
         self._request = Request(message, digest, then, on_step)
         if self._is_awaited:
             self.hurry_until_ready()
-        self._owner.planner.ask(self._request)
+        self._services.planner.ask(self._request)
         self._note("starting the planner", phase, start)
 
     def _note(self, step: str, phase: Phase, progress: float) -> None:
@@ -263,7 +265,9 @@ class Loader:
             self._progress = max(self._progress, progress)
         spent = tuple(self._spent_ms.items())
         number = self.model.load.model
-        self._owner.tell(messages.Progress(number, phase, self._progress, spent, self.is_planning))
+        self._services.tell(
+            messages.Progress(number, phase, self._progress, spent, self.is_planning)
+        )
 
 
 def _size(shapes: Shapes) -> int:

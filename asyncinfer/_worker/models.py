@@ -64,11 +64,12 @@ class Program:
         return (growth := max(growths, default=1.0)), growth
 
 
-class Model:
+class LoadedModel:
     def __init__(self, load: Load) -> None:
         self.load = load
         self.entry: Entry | None = None
         self.programs: list[Program] = []
+        self.inputs = load.inputs
         self.outputs: list[str] = []
         self.is_unloaded = self.is_steady = False
         self.is_per_row: bool | None = None
@@ -78,6 +79,7 @@ class Model:
     def open(self, entry: Entry | None) -> None:
         self.entry, self.programs = entry, []
         if entry:  # Runs that are under way still need the names while the entry is rebuilt.
+            self.inputs = entry.signature.inputs
             self.outputs = [spec.name for spec in entry.signature.outputs]
             self.load = self.load._replace(folder=str(entry.folder))
             self.is_per_row = (

@@ -60,8 +60,8 @@ class Child:
         while True:
             for message in channel.receive_waiting():
                 if isinstance(message, messages.Answer):
-                    for value in filter(tensors.is_shared, packed.values()):
-                        self._arena.free(value[2])
+                    for value in packed.values():
+                        tensors.free(value, self._arena)
                     return message.value
                 on_step(message)
 
@@ -94,7 +94,7 @@ class Request:
     watched_ms = cpu_ms = step_ms = 0.0
 
 
-class Planner:
+class PlannerClient:
     """Serves one request at a time: optimising before cutting, and then by claim."""
 
     def __init__(self, config: messages.Configure, inbox: Inbox, spare: Child | None) -> None:

@@ -4,12 +4,13 @@ import math
 from typing import Any
 
 from .._scheduling import Cost, Task
+from .._transport import tensors
 from .._transport.memory import Arena
 from .._vocabulary import now_ms
 from .._vocabulary.errors import Error
 from .._vocabulary.messages import Packed, Submit
 from .._vocabulary.plan import Shape, Shapes
-from .models import Model, Program
+from .models import LoadedModel, Program
 from .sessions import Sessions
 
 _UNKNOWN = Cost()
@@ -29,7 +30,9 @@ class Run(Task):
     started_ms = compute_ms = cost_ms = waited_from_ms = 0.0
     slices_run = 0
 
-    def __init__(self, model: Model, job: Submit, state: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, model: LoadedModel, job: Submit, state: dict[str, Any] | None = None
+    ) -> None:
         load, deadline_ms = model.load, job.deadline_ms or math.inf
         super().__init__(load.model, _UNKNOWN, load.slice_ms, job.priority, deadline_ms)
         self.must_slice = not load.slice_ms
@@ -67,23 +70,23 @@ class Run(Task):
         self.is_priced = False
         self.use(None)
         while self.assembled:
-            arena.free(self.assembled.popitem()[1][2])
+            tensors.free(self.assembled.popitem()[1], arena)
 
     def _shapes(self) -> Shapes:
         feeds = self.jobs[0].feeds
         if len(self.jobs) > 1:
             rows = sum(map(rows_of, self.jobs))
-            return tuple((name, (rows, *feeds[name][1][1:])) for name in feeds)
-        shapes = [(name, packed[1]) for name, packed in feeds.items()]
-        return (*shapes, *[(name, _shape(value)) for name, value in self.state.items()])
+            return tuple((name, (rows, *feeds[name].shape[1:])) for name in feeds)
+        shapes = [(name, packed.shape) for name, packed in feeds.items()]
+        return (*shapes, *[(name, shape_of(value)) for name, value in self.state.items()])
 
 
 def rows_of(job: Submit) -> int:
     """How many rows the job adds to a batch; 0 if its inputs do not agree on that."""
-    rows = {shape[0] if shape else 0 for _, shape, _ in job.feeds.values()}
+    rows = {packed.shape[0] if packed.shape else 0 for packed in job.feeds.values()}
     return rows.pop() if len(rows) == 1 else 0
 
 
-def _shape(value: Any) -> Shape:
+def shape_of(value: Any) -> Shape:
     shape = getattr(value, "shape", ())
     return tuple(shape() if callable(shape) else shape)

@@ -17,7 +17,7 @@ from .._vocabulary import now_ms
 from .._vocabulary.errors import InferenceError
 from .._vocabulary.limits import MAX_NODES
 from .executors import Executors
-from .models import Model, Program
+from .models import LoadedModel, Program
 
 _SESSIONS_SHARE = 7 / 8  # Of the worker's threads. Its executors are among the rest.
 _PLANS_AT_ONCE = 3
@@ -29,7 +29,7 @@ class EntryGone(Exception):
 
 
 class Key(NamedTuple):
-    model: Model
+    model: LoadedModel
     program: Program | None
     """None for the whole model."""
     background: bool
@@ -77,7 +77,7 @@ class SessionStore:
         self._device, self._threads, self._allowance = device, threads, allowance
         self._executors, self._on_change = executors, on_change
         self._free = capacity(allowance, threads)
-        self.has_room_for_one = self._free > 0
+        self.can_hold_one = self._free > 0
         self._leaving = 0
         self._all: dict[Key, Sessions] = {}
 
@@ -88,7 +88,7 @@ class SessionStore:
             sessions = self._all.get(key._replace(background=not key.background))
         return sessions if sessions and sessions.is_ready else None
 
-    def is_preparing(self, model: Model) -> bool:
+    def is_preparing(self, model: LoadedModel) -> bool:
         return any(key.model is model and not s.is_ready for key, s in self._all.items())
 
     def prepare(self, key: Key, *, insist: bool) -> None:

@@ -1,24 +1,35 @@
 """Where runs come from. Each source says what is to run next, once its last run has ended."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from .._vocabulary.errors import Error
+from .._devices.device import explain
+from .._vocabulary.errors import Error, InputError
 from .._vocabulary.messages import Submit
 from .._vocabulary.plan import Shape
-from .models import Model
-from .runs import Run, rows_of
+from .models import LoadedModel
+from .runs import Run, rows_of, shape_of
+from .state import Guess, guesses
 from .tickets import Results, Unbatchable, private
 
 Outcome = Results | Exception
 
 
+class _NoZeros(Exception):
+    """A guess at the state's sizes was wrong."""
+
+
 class Source:
     """A single job."""
 
-    def outputs(self, model: Model) -> list[str]:
+    def outputs(self, model: LoadedModel) -> list[str]:
         """Those that go back to the host."""
         return model.outputs
+
+    def judge(self, run: Run, outcome: Outcome) -> Outcome:
+        """It may turn results that cannot be trusted into an error."""
+        return outcome
 
     def after(self, run: Run, outcome: Outcome) -> list[Run]:
         """The runs that follow this one. Jobs of its own that they carry are not answered yet."""
@@ -41,12 +52,12 @@ class Batch(Source):
             self._lone = lone if lone and lone._lone else self
 
     @staticmethod
-    def key(model: Model, job: Submit) -> Any:
+    def key(model: LoadedModel, job: Submit) -> Any:
         """What jobs must agree on to share a run; None if this one cannot."""
         may_share = model.load.max_batch and model.is_per_row is not False
         if not may_share or job.deadline_ms is not None or not rows_of(job):
             return None
-        return job.model, job.priority, *[(n, p[0], p[1][1:]) for n, p in job.feeds.items()]
+        return job.model, job.priority, *[(n, p.dtype, p.shape[1:]) for n, p in job.feeds.items()]
 
     def join(self, job: Submit) -> bool:
         run, rows = self.run, self._rows + rows_of(job)
@@ -64,10 +75,14 @@ class Batch(Source):
             return []
         return [Run(run.model, job) for job in run.jobs if job.job not in run.cancelled]
 
-    def accepts(self, results: Results) -> bool:
+    def judge(self, run: Run, outcome: Outcome) -> Outcome:
+        is_doubtful = isinstance(outcome, list) and not self._accepts(outcome)
+        return Unbatchable(is_certain=False) if is_doubtful else outcome
+
+    def _accepts(self, results: Results) -> bool:
         """Whether the results of the run that has just ended are their jobs' own."""
         model, lone = self.run.model, self._lone
-        self._shapes = {name: packed[1] for name, packed in results[0].items()}
+        self._shapes = {name: packed.shape for name, packed in results[0].items()}
         if len(results) == 1 or model.is_per_row is not None:
             return len(results) == 1 or bool(model.is_per_row)
         assert lone is not None
@@ -79,32 +94,64 @@ class Batch(Source):
         return model.is_per_row
 
 
-class Stream(Source):
-    """One run at a time, with the newest input waiting behind it, and state passed on."""
+class StreamSource(Source):
+    """One run at a time, in order, with state passed on."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: LoadedModel, routes: dict[str, str], initial: dict[str, Any]) -> None:
+        self.model, self.routes, self.state = model, routes, initial
         self.run: Run | None = None
-        self.waiting: Submit | None = None
-        self.waited_from_ms = 0.0
-        self.routes: dict[str, str] = {}
-        self.state: dict[str, Any] = {}
+        self.waiting: deque[tuple[Submit, float]] = deque()
+        """With how long jobs had been held back for frames when each came."""
+        self._guesses: deque[Guess] = deque()
 
-    def outputs(self, model: Model) -> list[str]:
+    def outputs(self, model: LoadedModel) -> list[str]:
         if not self.routes or model.load.outputs:
             return model.outputs
         return [name for name in model.outputs if name not in self.routes] or model.outputs
 
-    def after(self, run: Run, outcome: Outcome) -> list[Run]:
-        # A stream that has been reset meanwhile holds another state.
-        if self.state is run.state and isinstance(outcome, list):
-            self.state = {to: private(run.values[name]) for name, to in self.routes.items()}
-        job, self.waiting = self.waiting, None
-        self.run = None
-        return [self.start(run.model, job)] if job else []
+    def judge(self, run: Run, outcome: Outcome) -> Outcome:
+        if not self._guesses or isinstance(outcome, Error):
+            return outcome
+        guess, cause = self._guesses[0], ""
+        if isinstance(outcome, list):
+            shapes = {to: shape_of(run.values[name]) for name, to in self.routes.items()}
+            if guess.is_borne_out(shapes):
+                return outcome
+        else:
+            cause = f" ({explain(outcome)})"
+        unset = [name for name in self.routes.values() if name not in self.state]
+        optional = {spec.name for spec in self.model.inputs if spec.optional}
+        if not guess.open_axes and optional.union(guess.zeros).issuperset(unset):
+            return outcome
+        kind = _NoZeros if len(self._guesses) > 1 else InputError
+        return kind(
+            f"the model does not run on zeros of any likely size for the state {unset}{cause}; "
+            "give its value in the first push"
+        )
 
-    def start(self, model: Model, job: Submit) -> Run:
-        self.run = run = Run(model, job)
-        run.state, run.waited_from_ms = self.state, self.waited_from_ms
+    def after(self, run: Run, outcome: Outcome) -> list[Run]:
+        if isinstance(outcome, list):
+            self.state = {to: private(run.values[name]) for name, to in self.routes.items()}
+        elif type(outcome) is _NoZeros:
+            self._guesses.popleft()
+            self.run = again = Run(self.model, run.jobs[0], self.state | self._guesses[0].zeros)
+            again.waited_from_ms = run.waited_from_ms
+            return [again]
+        self.run = None
+        return [self.start()] if self.waiting else []
+
+    def start(self, in_place_of: Run | None = None) -> Run:
+        """The next job may take over a run that has not started, and its place in the queue."""
+        job, waited_from_ms = self.waiting.popleft()
+        self.run = run = in_place_of or Run(self.model, job)
+        self._guesses.clear()
+        if unset := [name for name in self.routes.values() if name not in self.state]:
+            shapes = {name: packed.shape for name, packed in job.feeds.items()}
+            shapes |= {name: shape_of(value) for name, value in self.state.items()}
+            self._guesses.extend(guesses(self.model.inputs, unset, shapes))
+        run.jobs, run.waited_from_ms = [job], waited_from_ms
+        run.state = self.state | self._guesses[0].zeros if unset else self.state
+        run.is_priced = run.is_blocked = False
         return run
 
 
@@ -114,7 +161,7 @@ class WarmUp(Source):
     def __init__(self, then: Callable[[], None]) -> None:
         self._then = then
 
-    def outputs(self, model: Model) -> list[str]:
+    def outputs(self, model: LoadedModel) -> list[str]:
         return []
 
     def after(self, run: Run, outcome: Outcome) -> list[Run]:

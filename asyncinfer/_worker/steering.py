@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from .._scheduling.frames import WAKE_MS, Rhythm
 from .._transport import system
-from .._transport.board import Board
+from .._transport.counters import Counters
 from .._vocabulary import now_ms
 
 _RECHECK_S = 0.05
@@ -36,8 +36,8 @@ class Order(NamedTuple):
 
 
 class Steering:
-    def __init__(self, board: Board) -> None:
-        self._board = board
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
         self._order: Order | None = None
         self._rhythm = Rhythm(0, 0, 0)
         self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
@@ -55,7 +55,7 @@ class Steering:
         while True:
             with suppress(queue.Empty):
                 order = self._orders.get(timeout=timeout_s)
-            began_ms, ended_ms, core = self._board.latest_frame()
+            began_ms, ended_ms, core = self._counters.latest_frame()
             if avoided != (avoided := order and (core, order.threads)):
                 system.keep_idle_threads_off(core if order else None)
                 system.pin_thread(core)

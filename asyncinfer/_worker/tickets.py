@@ -35,7 +35,7 @@ class Workplace(NamedTuple):
     host_memory: Mapping[int, mmap.mmap]
 
 
-class Step(NamedTuple):
+class Stretch(NamedTuple):
     """Slices that were timed together. The whole model counts as one."""
 
     first: int
@@ -58,7 +58,7 @@ class Ticket:
     ) -> None:
         assert run.sessions is not None
         self.run, self.grant = run, grant
-        self.steps: list[Step] = []
+        self.steps: list[Stretch] = []
         self._first, self._stages = run.next, run.sessions.stages
         self._outputs, self._place, self._keeps_feeds = outputs, place, keeps_feeds
         self._options = place.device.run_options()
@@ -107,9 +107,9 @@ class Ticket:
         else:
             self._stages[0].run(run.values, self._options)
         if (mirror := run.jobs[0].mirror) and first + count == len(self._stages):
-            device.mirror(run.values[mirror[0]], mirror[1])
+            device.mirror(run.values[mirror.output], mirror.buffer)
         cost_ms = device.finish(began)
-        self.steps.append(Step(first, count, began_ms, now_ms(), cost_ms))
+        self.steps.append(Stretch(first, count, began_ms, now_ms(), cost_ms))
 
     def _allocate(self, name: str, dtype: np.dtype[Any], shape: Shape) -> NDArray[Any]:
         self.run.assembled[name], array = tensors.reserve(dtype, shape, self._place.arena)
@@ -137,7 +137,7 @@ def feeds(run: Run, memory: Mapping[int, mmap.mmap], device: Device | None) -> d
     """The run's inputs. Without a device, those that lie on one are made up."""
 
     def unpack(name: str, packed: Packed) -> Any:
-        dtype, shape, payload = packed
+        dtype, shape, payload = packed.dtype, packed.shape, packed.data
         if type(payload) is not DeviceBuffer:
             return tensors.unpack(packed, memory)
         if device is None:
@@ -158,4 +158,6 @@ def private_feeds(run: Run, memory: Mapping[int, mmap.mmap]) -> dict[str, Any]:
 
 def private(value: Any) -> Any:
     """The host reuses shared memory as soon as a job has ended."""
+    if type(value) is list:
+        return list(map(private, value))
     return value.copy() if type(value) is np.ndarray else value

@@ -1,7 +1,7 @@
 """The worker's part of a timeline."""
 
 from .._vocabulary.records import Span
-from .tickets import Step, Ticket
+from .tickets import Stretch, Ticket
 
 _WAIT = "wait for a gap"
 _NEGLIGIBLE_MS = 0.5
@@ -17,7 +17,7 @@ class Tracer:
             began_ms = self._spans.pop().start_ms  # It woke only to look for a mark.
         self._spans.append(Span("worker", _WAIT, began_ms, ended_ms))
 
-    def ran(self, ticket: Ticket, step: Step, *, is_finished: bool = True) -> None:
+    def ran(self, ticket: Ticket, step: Stretch, *, is_finished: bool = True) -> None:
         name = f"slice {step.first}" if ticket.grant.form.sliced else "whole model"
         name += "" if is_finished else ", unfinished"
         self._spans.append(Span(ticket.run.model.load.track, name, step.began_ms, step.ended_ms))

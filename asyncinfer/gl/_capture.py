@@ -1,19 +1,19 @@
 """A rendered frame to a model's input."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._host.inputs import Placed, place, snapshot
-from .._host.job import Job
-from .._host.stream import Stream
+from .._host.graphics import Job, Placed, Stream, StreamPort
 from .._vocabulary import now_ms
 from .._vocabulary.errors import UsageError
 from ._cuda import Bridge
 from ._fitting import Fit, ImageInput, Layout, Placement
-from ._readback import Reader, Transfer
+from ._readback import ReadRing, Transfer
 from ._shaders import PACK, RESIZE, RESIZE_WORDS, Pass, pack_colours
 from ._source import WORDS, Rectangle, Target, rectangle
 from ._state import Borrowed
@@ -24,7 +24,7 @@ _LARGEST_BOX = 1024
 """Texels for one fragment to average. Drivers cut long loops short, and GPUs crawl on them."""
 
 
-class Capture(Reader):
+class Capture(ReadRing):
     """Feeds a stream from a framebuffer or texture. Size, layout and type come from the model.
 
     The model gets `(pixel * scale - mean) / std`, where a pixel runs from 0 to 255. Making one
@@ -60,13 +60,14 @@ class Capture(Reader):
         ):
             if value not in allowed:
                 raise UsageError(f"{name} must be one of {allowed}, not {value!r}")
-        if not isinstance(stream, Stream):
-            raise UsageError(f"Capture feeds a stream, such as runtime.stream(), not {stream!r}")
+        self._stream, self._fit = StreamPort(stream), fit
+        self._runtime = self._stream.runtime
+        for name, numbers in (("scale", scale), ("mean", mean), ("std", std), ("pad", pad)):
+            _numbers(name, numbers)
         if not np.all(std):
             raise UsageError(f"std must not be 0, but is {std!r}")
         super().__init__(buffers)
         api = self._api
-        self._stream, self._dispatcher, self._fit = stream, stream._dispatcher, fit
         self._describing = input, size, layout
         self._colours = scale, mean, std, pad, channels
         self._image: ImageInput | None = None
@@ -74,9 +75,9 @@ class Capture(Reader):
         self._pack = Pass(api, PACK)
         self._narrowed, self._resized, self._packed = Target(api), Target(api), Target(api)
         self._vertex_array = api.make(api.GenVertexArrays)
-        self._bridge = Bridge(api, self._dispatcher, self._copier)
+        self._bridge = Bridge(api, self._runtime, self._copier)
         self._latency_ms = 0.0
-        stream._feeders.append(self._advance_if_current)
+        self._stream.on_poll.append(self._advance_if_current)
         try:
             self._read_model()
         except Exception:
@@ -100,10 +101,10 @@ class Capture(Reader):
         model's other inputs, if any. A later `request` or `Stream.poll` passes the frame on.
         """
         self._check()
-        self._stream._check()
+        self._stream.check()
         self._collect(len(self._slots))
         on_the_way = sum(not (t.copy and t.copy.done()) for t in self._transfers)
-        if not self._read_model() or not self._stream._wants_input_in(self._latency_ms, on_the_way):
+        if not self._read_model() or not self._stream.wants_input(self._latency_ms, on_the_way):
             return False
         return self._capture(framebuffer, texture, size, tag, region, top_down, inputs) is not None
 
@@ -120,10 +121,11 @@ class Capture(Reader):
     ) -> Job:
         """Capture the source, and wait under trio or asyncio for its finished job.
 
-        The context must be current whenever this task runs.
+        The context must be current whenever this task runs. In a spawned coroutine, the source is
+        read at the frame's end mark.
         """
         if not self._read_model():
-            await self._stream._model.ready()
+            await self._stream.ready()
             self._read_model()
         job: Job = await self._await(
             lambda: self._capture(framebuffer, texture, size, tag, region, top_down, inputs)
@@ -136,10 +138,8 @@ class Capture(Reader):
             self._collect(len(self._slots))
 
     def _read_model(self) -> bool:
-        specs = self._stream._model.inputs
-        if self._image is None and specs is not None:
-            fed = [spec for spec in specs if spec.name not in self._stream._routes.values()]
-            image = ImageInput.read(fed, *self._describing)
+        if self._image is None and (specs := self._stream.inputs) is not None:
+            image = ImageInput.read(specs, *self._describing)
             if (
                 image.height * image.channels > self._api.max_size
                 or image.width > self._api.max_size
@@ -180,8 +180,8 @@ class Capture(Reader):
             self.dropped += 1
             return None
         placement = Placement.fit(area if top_down else area.flipped(size[1]), image, self._fit)
-        placement.frame = self._dispatcher.frame
-        others = snapshot(inputs, self._dispatcher.arena) if inputs else {}
+        placement.frame = self._runtime.frame
+        others = self._runtime.snapshot(inputs) if inputs else {}
         row = image.width * (1 if image.is_planar else image.channels)
         lease = None
         if self._bridge.is_open() and image.dtype == np.float32 and row % 4 == 0:
@@ -200,19 +200,19 @@ class Capture(Reader):
             state.tight_rows(packing=True)
             api.ReadPixels(0, 0, *texels, *WORDS[1:], None)
 
-        resets = self._stream._resets
+        epoch = self._stream.epoch
 
         def push(make_tensor: Callable[[], Placed]) -> Job:
             arrived_ms = now_ms()
             placement.gpu_wait_ms = self._latency_ms = arrived_ms - began_ms
-            job = self._stream._push(
-                {image.name: make_tensor(), **others}, tag, placement, began_ms, resets
+            job = self._stream.push(
+                {image.name: make_tensor(), **others}, tag, placement, began_ms, epoch
             )
-            self._dispatcher.note("fences", "capture", began_ms, arrived_ms)
-            self._dispatcher.note("capture copies", "to tensor", arrived_ms, now_ms())
+            self._runtime.note("fences", "capture", began_ms, arrived_ms)
+            self._runtime.note("capture copies", "to tensor", arrived_ms, now_ms())
             return job
 
-        self._dispatcher.gl_path = "pbo" if lease is None else "cuda"
+        self._runtime.report_path("pbo" if lease is None else "cuda")
         if lease is None:
             rows = texels[1], -1
             return self._begin(
@@ -277,7 +277,7 @@ class Capture(Reader):
         """Write what was read straight into shared memory. This runs off the render thread."""
         image = self._image
         assert image is not None
-        placed, count = place(image.dtype, image.shape, self._dispatcher.arena), image.channels
+        placed, count = self._runtime.place(image.dtype, image.shape), image.channels
         x, y, width, height = content if as_bytes else (0, 0, image.width, image.height)
         data: NDArray[Any] = rows if as_bytes else rows.view(np.float32)
         if image.is_planar:
@@ -303,7 +303,7 @@ class Capture(Reader):
         return placed
 
     def _release(self) -> None:
-        self._stream._feeders.remove(self._advance_if_current)
+        self._stream.on_poll.remove(self._advance_if_current)
         super()._release()
         passes = self._resize, self._shorten, self._pack
         for part in (*passes, self._narrowed, self._resized, self._packed, self._bridge):
@@ -311,8 +311,15 @@ class Capture(Reader):
         self._api.delete(self._api.DeleteVertexArrays, self._vertex_array)
 
 
+def _numbers(name: str, value: Any) -> NDArray[np.float64]:
+    numbers = np.asarray(value, object).ravel()
+    if not all(isinstance(number, Real) and math.isfinite(number) for number in numbers):
+        raise UsageError(f"{name} must be a number, or one for each channel, not {value!r}")
+    return numbers.astype(np.float64)
+
+
 def _per_channel(name: str, value: ArrayLike, image: ImageInput) -> NDArray[np.float64]:
-    numbers = np.asarray(value, np.float64).ravel()
+    numbers = _numbers(name, value)
     if numbers.size not in (1, image.channels):
         raise UsageError(f"{name} has {numbers.size} values, for {image.channels} channels")
     return np.resize(numbers, 4)

@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._host.dispatcher import Dispatcher
-from .._host.inputs import Placed
+from .._host.graphics import Placed, RuntimePort
 from .._vocabulary import messages
 from .._vocabulary.errors import DeviceError, UsageError
 from .._vocabulary.plan import Shape
@@ -51,7 +50,7 @@ class Lease:
         self.shape, self.dtype, self.nbytes = shape, dtype, math.prod(shape) * dtype.itemsize
 
     def placed(self) -> Placed:
-        return Placed((self.dtype.str, self.shape, self.buffer), self)
+        return Placed(messages.Packed(self.dtype.str, self.shape, self.buffer), self)
 
     def sleep(self) -> None:
         """Wait for the host's last copy to or from this memory."""
@@ -69,10 +68,10 @@ class Bridge:
 
     driver: "Driver"
 
-    def __init__(self, api: Api, dispatcher: Dispatcher, helper: Executor) -> None:
+    def __init__(self, api: Api, runtime: RuntimePort, helper: Executor) -> None:
         self.is_deleted = False
         self.verdict = "the device is not CUDA"
-        self._api, self._dispatcher, self._helper = api, dispatcher, helper
+        self._api, self._runtime, self._helper = api, runtime, helper
         self._trial: Iterator[None] | None = self._try()
         self._is_open = False
         self._trial_slots = Slot(api, reading=False), Slot(api, reading=True)
@@ -132,7 +131,7 @@ class Bridge:
         if hasattr(self, "driver"):
             # Memory must outlive the worker's use of it, so the worker's answer frees it.
             buffers = [memory.buffer for memory in self._memories]
-            self._dispatcher.ask(messages.Forget, buffers).add_done_callback(self._free_all)
+            self._runtime.ask(messages.Forget, buffers).add_done_callback(self._free_all)
 
     def _free_all(self, _: object) -> None:
         with suppress(DeviceError):
@@ -155,9 +154,9 @@ class Bridge:
 
     def _try(self) -> Iterator[None]:
         """GL to CUDA, through the worker, and back to GL, yielding wherever it would wait."""
-        while self._dispatcher.device is None:
+        while self._runtime.device is None:
             yield
-        kind, _, index = self._dispatcher.device.partition(":")
+        kind, _, index = self._runtime.device.partition(":")
         if kind != "cuda":
             return
         yield from _until(loading := self._helper.submit(self._load, int(index)))
@@ -172,7 +171,7 @@ class Bridge:
         self.copy(outward, there, to_gl=False)
         yield from _until(copying := self._helper.submit(there.sleep))
         copying.result()
-        yield from _until(echo := self._dispatcher.ask(messages.Echo, there.buffer, back.buffer))
+        yield from _until(echo := self._runtime.ask(messages.Echo, there.buffer, back.buffer))
         if not echo.result():
             raise DeviceError("the worker cannot open this process's CUDA memory")
         self.copy(homeward, back, to_gl=True)

@@ -87,7 +87,7 @@ class Placement:
     """The model pixels that show the source; the rest is padding."""
     corner: tuple[float, float]
     stride: tuple[float, float]
-    """Source pixels per model pixel."""
+    """Surface pixels per model pixel."""
     frame: int | None = None
     gpu_wait_ms: float = 0.0
 

@@ -13,11 +13,11 @@ from typing import Any, Literal, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from .._host.loops import current_loop
+from .._host.graphics import current_loop, once_drawn
 from .._vocabulary.errors import Error, GLError, JobCancelled, UsageError
 from . import _enums as E
 from ._ring import INLINE_BYTES, Ring, Slot
-from ._source import Source, gl_name, rectangle
+from ._source import Surface, gl_name, rectangle
 from ._state import Borrowed
 
 POLL_S = 0.0005
@@ -52,12 +52,12 @@ class Transfer:
     owner: Literal["poll", "awaiter", "nobody"] = "poll"
 
 
-class Reader(Ring):
+class ReadRing(Ring):
     """Transfers end in the order in which they began."""
 
     def __init__(self, buffers: int) -> None:
         super().__init__(buffers, reading=True)
-        self._source = Source(self._api)
+        self._source = Surface(self._api)
         self._transfers: deque[Transfer] = deque()
 
     def _begin(
@@ -104,17 +104,23 @@ class Reader(Ring):
         return results
 
     async def _await(self, begin: Callable[[], Transfer | None]) -> Any:
-        """The source is read at once, unless the ring is full."""
+        """The source is read as soon as it has been drawn and the ring has a free buffer."""
         loop = current_loop()
-        self._check()
-        while not self._has_room():
-            await loop.sleep(POLL_S)
+        transfer: Transfer | None = None
+
+        def try_to_begin() -> None:
+            nonlocal transfer
             self._check()
-        transfer = begin()
-        if transfer is None:
-            raise UsageError("there is nothing to read: the size is 0")
+            if self._has_free_slot():
+                if (transfer := begin()) is None:
+                    raise UsageError("there is nothing to read: the size is 0")
+                transfer.owner = "awaiter"
+
         try:
-            transfer.owner = "awaiter"
+            await once_drawn(try_to_begin)
+            while transfer is None:
+                await loop.sleep(POLL_S)
+                await once_drawn(try_to_begin)
             while True:
                 await loop.sleep(POLL_S)
                 self._check()
@@ -122,9 +128,10 @@ class Reader(Ring):
                 if (result := self._take(transfer)) is not None:
                     return result
         finally:
-            transfer.owner = "nobody"
+            if transfer:
+                transfer.owner = "nobody"
 
-    def _has_room(self) -> bool:
+    def _has_free_slot(self) -> bool:
         self._collect(0)
         return self._free_slot() is not None
 
@@ -134,7 +141,7 @@ class Reader(Ring):
         self._transfers.clear()
 
 
-class Readback(Reader):
+class Readback(ReadRing):
     """Reads framebuffers, textures and buffer objects through a ring of `buffers` PBOs."""
 
     def __init__(self, buffers: int = 4) -> None:
@@ -162,7 +169,7 @@ class Readback(Reader):
             top_down: The source's first row is its top one, as in a texture made from an image.
         """
         self._check()
-        if not self._has_room():
+        if not self._has_free_slot():
             self.dropped += 1
             return False
         if buffer is not None:

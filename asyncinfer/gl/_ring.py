@@ -137,8 +137,8 @@ class Owner:
 
 class Ring(Owner):
     def __init__(self, buffers: int, *, reading: bool) -> None:
-        if buffers < 1:
-            raise UsageError(f"buffers must be at least 1, not {buffers!r}")
+        if not hasattr(buffers, "__index__") or buffers < 1:
+            raise UsageError(f"buffers must be a whole number from 1, not {buffers!r}")
         super().__init__()
         self.dropped = 0
         """Requests that found every buffer in use."""

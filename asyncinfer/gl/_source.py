@@ -137,7 +137,7 @@ def rectangle(
     return area if top_down else area.flipped(height)
 
 
-class Source:
+class Surface:
     """Binds a source for reading, and makes single-sampled copies of it."""
 
     def __init__(self, api: Api) -> None:

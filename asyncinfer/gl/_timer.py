@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
 
-from .._host.runtime import Runtime
-from .._transport import board
+from .._host.graphics import Runtime, RuntimePort
 from .._vocabulary import now_ms
 from .._vocabulary.errors import GLError
 from . import _enums as E
@@ -25,6 +24,7 @@ class FrameTimer(Owner):
     """
 
     def __init__(self, runtime: Runtime) -> None:
+        self._port = RuntimePort.of(runtime)
         super().__init__()
         api = self._api
         if not api.has((3, 3), "GL_EXT_disjoint_timer_query"):
@@ -45,7 +45,7 @@ class FrameTimer(Owner):
 
     def mark(self) -> None:
         self._check()
-        api, dispatcher = self._api, self._runtime._dispatcher
+        api = self._api
         with Borrowed(api) as state:
             if self._pending and api.has((4, 4), "GL_ARB_query_buffer_object"):
                 state.buffer(E.QUERY_BUFFER, 0)  # Or results would be written into the host's.
@@ -54,8 +54,9 @@ class FrameTimer(Owner):
                 query, marked_ms = self._pending.popleft()
                 self._free.append(query)
                 self._tails_ms.append(max(0.0, drawn_ms - marked_ms))
-                self.tail_ms = dispatcher.board.cells[board.GPU_TAIL_MS] = median(self._tails_ms)
-                dispatcher.note("GPU", "drawing", marked_ms, max(marked_ms, drawn_ms))
+                self.tail_ms = median(self._tails_ms)
+                self._port.report_gpu_tail(self.tail_ms)
+                self._port.note("GPU", "drawing", marked_ms, max(marked_ms, drawn_ms))
         if now_ms() - self._synced_ms > _RESYNC_MS:
             self._sync()
         if self._free:
@@ -75,4 +76,4 @@ class FrameTimer(Owner):
     def _release(self) -> None:
         for query in (*self._free, *(query for query, _ in self._pending)):
             self._api.delete(self._api.DeleteQueries, query)
-        self._runtime._dispatcher.board.cells[board.GPU_TAIL_MS] = 0
+        self._port.report_gpu_tail(0)

@@ -2,14 +2,12 @@
 
 from collections import deque
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._host.dispatcher import Dispatcher
-from .._host.job import Job
-from .._host.stream import Stream
+from .._host.graphics import Job, RuntimePort, Stream, StreamPort, output_of
 from .._vocabulary import now_ms
 from .._vocabulary.errors import UsageError
 from . import _enums as E
@@ -56,20 +54,23 @@ class Upload(Ring):
         layout: Layout | None = None,
         buffers: int = 3,
     ) -> None:
+        if layout not in (None, *get_args(Layout)):
+            raise UsageError(f"layout must be 'nchw' or 'nhwc', not {layout!r}")
+        self._stream = port = None if stream is None else StreamPort(stream)
         super().__init__(buffers, reading=False)
         self.texture = self._api.make(self._api.GenTextures)
         """The GL name. It never changes, and holds one transparent texel until the first write."""
         self.size = 1, 1
         self.tag: Any = None
         """Of the write that the texture now shows."""
-        self._stream, self._output, self._layout = stream, output, layout
+        self._output, self._layout = output, layout
         self._format: Format | None = None
         self._writes: deque[_Write] = deque()
         self._leases: dict[Slot, Lease] = {}
-        self._bridge = stream and Bridge(self._api, stream._dispatcher, self._copier)
-        self._dispatcher: Dispatcher | None = None
+        self._bridge = port and Bridge(self._api, port.runtime, self._copier)
+        self._runtime: RuntimePort | None = None
         self._write(np.zeros((1, 1, 4), np.uint8), None, borrow=False)
-        self._dispatcher = stream._dispatcher if stream else None
+        self._runtime = port.runtime if port else None
 
     def write(self, image: Job | NDArray[Any], *, tag: Any = None, borrow: bool = False) -> bool:
         """Start showing an image: height by width, with up to 4 channels before or after.
@@ -81,15 +82,13 @@ class Upload(Ring):
         self.poll()
         if not isinstance(image, Job):
             return self._write(self._as_image(np.asarray(image)), tag, borrow)
-        name, array = self._pick(image)
+        self._runtime, values, lease = output_of(image)
+        name, array = self._pick(values)
         tag, picture = image.tag if tag is None else tag, self._as_image(array)
-        lease, dispatcher = image._mirror, image._model._dispatcher
-        self._dispatcher = dispatcher
         is_ours = lease is not None and lease.bridge is self._bridge and lease.shape == array.shape
         if self._stream and self._bridge and self._bridge.is_open() and _needs_no_change(picture):
-            self._stream._make_mirror = _Mirrors(self._bridge, name, array)
-        if dispatcher.gl_path is None or self._stream is not None:
-            dispatcher.gl_path = "cuda" if is_ours else "pbo"
+            self._stream.copy_outputs_to(_Mirrors(self._bridge, name, array))
+        self._runtime.report_path("cuda" if is_ours else "pbo", only_if_unknown=not self._stream)
         return self._write(picture, tag, True, lease if is_ours else None)
 
     def poll(self) -> bool:
@@ -115,8 +114,8 @@ class Upload(Ring):
                 api.TexSubImage2D(E.TEXTURE_2D, 0, 0, 0, *size, *format[1:], None)
             slot.fence()
             changed = True
-            if self._dispatcher:
-                self._dispatcher.note("uploads", "to texture", began_ms, now_ms())
+            if self._runtime:
+                self._runtime.note("uploads", "to texture", began_ms, now_ms())
         return changed
 
     def _write(
@@ -149,10 +148,7 @@ class Upload(Ring):
         self.poll()
         return True
 
-    def _pick(self, job: Job) -> tuple[str, NDArray[Any]]:
-        result, outputs = job.result(), job._model.outputs
-        assert outputs is not None
-        result = result if isinstance(result, dict) else {outputs[0].name: result}
+    def _pick(self, result: dict[str, Any]) -> tuple[str, NDArray[Any]]:
         name = self._output or (next(iter(result)) if len(result) == 1 else None)
         if name is None or name not in result:
             problem = f"there is no output {name!r}" if name else "name one with output="
@@ -184,7 +180,7 @@ class Upload(Ring):
 
     def _release(self) -> None:
         if self._stream:
-            self._stream._make_mirror = None
+            self._stream.copy_outputs_to(None)
         super()._release()
         if self._bridge:
             self._bridge.delete()

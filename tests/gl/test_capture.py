@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
+import trio
 from OpenGL import GL
 
 import asyncinfer
-from asyncinfer.gl import Capture
+from asyncinfer.gl import Capture, Readback
 
 from ..helpers import FOREVER, build, echo, until
 from .scenery import blank, fill, make_awkward, noise, show, texture_of
@@ -153,6 +154,8 @@ def test_an_awaited_capture(load, run):
         ("float[1, 3, 8, 8]", {"size": (9, 8)}, "but the model takes"),
         ("float[1, 3, 8, 8]", {"mean": (1, 2)}, "2 values, for 3 channels"),
         ("float[1, 3, 8, 8]", {"fit": "fill"}, "fit must be"),
+        ("float[1, 3, 8, 8]", {"mean": "grey"}, "mean must be a number"),
+        ("float[1, 3, 8, 8]", {"buffers": "2"}, "buffers must be"),
         ("float[2, 3, 8, 8]", {}, "not one image"),
         ("float[8]", {}, "name one image"),
     ],
@@ -175,3 +178,34 @@ def test_a_bad_frame_fails_alone_and_a_reset_forgets_frames_on_their_way(load):
         stream.reset()
         until(lambda: capture.request(size=(8, 8), tag="after"))
         assert until(stream.poll).tag == "after"
+
+
+@pytest.mark.parametrize("host", ["plain", "trio"])
+def test_a_spawned_coroutine_reads_the_drawn_frame(host):
+    async def look():
+        for _ in range(4):
+            levels.append((await capture.infer(size=(4, 4))).result().max())
+            levels.append((await readback.read(size=(4, 4))).array[..., :3].max())
+
+    def frame():
+        with runtime.frame():
+            fill((200, 200, 200))
+        fill((0, 0, 0))  # What a swap leaves is undefined.
+        return task.done()
+
+    async def under_trio():
+        nonlocal task
+        task = runtime.spawn(look)
+        while not frame():
+            await trio.sleep(0.002)
+
+    blank(4, 4)
+    with asyncinfer.Runtime(echo("uint8[1, 4, 4, 4]")) as runtime, Readback() as readback:
+        levels, task = [], None
+        with Capture(runtime.stream(), fit="crop", scale=[1, 1, 1, 0], layout="nhwc") as capture:
+            if host == "trio":
+                trio.run(under_trio)
+            else:
+                task = runtime.spawn(look)
+                until(frame)
+    assert levels == [200] * 8

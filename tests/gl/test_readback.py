@@ -238,7 +238,7 @@ def test_the_frame_timer_tells_the_scheduler_how_long_drawing_goes_on(driver):
         until(frame)
         assert 4000 < timer.tail_ms < 60_000
         assert (
-            runtime._dispatcher.board.cells[asyncinfer._transport.board.GPU_TAIL_MS]
+            runtime._connection.counters.cells[asyncinfer._transport.counters.GPU_TAIL_MS]
             == timer.tail_ms
         )
         assert "GPU" in {span.track for span in runtime.timeline().spans}

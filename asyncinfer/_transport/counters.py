@@ -18,11 +18,11 @@ _RING_START, _RING = 16, 512
 BYTES = 8 * (_RING_START + 2 * _RING)
 
 
-class Board:
+class Counters:
     """Counters, and a ring of frame marks in which even ones begin a frame and odd ones end it."""
 
     def __init__(self, memory: mmap.mmap, block: Block) -> None:
-        self.cells = memoryview(memory)[block[1] : block[1] + BYTES].cast("d")
+        self.cells = memoryview(memory)[block.offset : block.offset + BYTES].cast("d")
         self.written = self._read = 0
 
     def mark(self, at_ms: float) -> None:

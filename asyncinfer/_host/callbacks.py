@@ -1,0 +1,76 @@
+"""Running done-callbacks in order, on a thread that is replaced whenever one of them is slow."""
+
+import math
+import sys
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from .._vocabulary import now_ms
+from .states import JobState
+
+PATIENCE_MS = 20.0
+_MOST_THREADS = 32
+
+
+class Callbacks:
+    """Any thread may `post`. The rest is for the supervisor."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[JobState | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.Lock()
+        self._busy_since_ms = math.inf
+
+    @property
+    def is_idle(self) -> bool:
+        return self._jobs.empty() and self._busy_since_ms == math.inf
+
+    def post(self, job: JobState) -> None:
+        self._jobs.put(job)
+
+    def attend(self) -> bool:
+        """Start a thread if one is needed. Says whether any callback has yet to start."""
+        if self._jobs.empty():
+            return False
+        with self._lock:
+            self._threads = [thread for thread in self._threads if thread.is_alive()]
+            is_stuck = not self._threads or now_ms() - self._busy_since_ms > PATIENCE_MS
+            if is_stuck and len(self._threads) < _MOST_THREADS:
+                thread = threading.Thread(
+                    target=self._run, name="asyncinfer callbacks", daemon=True
+                )
+                self._threads.append(thread)
+                self._busy_since_ms = math.inf
+                thread.start()
+        return True
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        if self._threads and self._busy_since_ms == math.inf:
+            self._threads[-1].join(PATIENCE_MS / 1000)
+
+    def _run(self) -> None:
+        while job := self._jobs.get():
+            with self._lock:
+                self._busy_since_ms = now_ms()
+                callbacks, job.callbacks = job.callbacks, ()
+            for callback in callbacks:
+                call(callback)
+            job = callbacks = callback = None  # type: ignore[assignment]
+            with self._lock:
+                if self._threads[-1] is not threading.current_thread():
+                    return
+                self._busy_since_ms = math.inf
+
+
+def call(callback: Callable[[], object]) -> None:
+    try:
+        callback()
+    except BaseException as error:
+        if (
+            isinstance(error, KeyboardInterrupt)
+            and threading.current_thread() is threading.main_thread()
+        ):
+            raise
+        sys.excepthook(type(error), error, error.__traceback__)

@@ -1,0 +1,280 @@
+"""The ledger's lock and the worker's socket: every event goes through `apply`.
+
+The lock is never held across a wait or a large copy. Answers are read by the supervisor's thread,
+or by an event loop that is waiting for all of them, which saves each a hop between threads.
+"""
+
+import functools
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from .._transport import counters
+from .._transport.channel import Bell, Channel
+from .._transport.memory import Arena
+from .._vocabulary import messages, now_ms
+from .._vocabulary.errors import Error, UsageError
+from . import results
+from .callbacks import Callbacks
+from .ledger import Ledger
+from .loops import Loop, current_task
+from .states import SENT, WITHDRAWN, JobState
+from .timeline import Recorder
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+T = TypeVar("T")
+
+_LEASE_MS = 100.0
+_ANSWERS_PER_TURN = 24  # So that a large batch of them holds up neither a loop nor the lock.
+
+
+class Connection:
+    channel: Channel
+
+    def __init__(self, max_pending: int, max_pending_bytes: int, timeline: bool) -> None:
+        self.recorder = Recorder(timeline)
+        self.ledger = Ledger(max_pending, max_pending_bytes, self.recorder)
+        self.arena = Arena()
+        memory, self.counters_block = self.arena.allocate(counters.BYTES)
+        self.counters = counters.Counters(memory, self.counters_block)
+        self.bell = Bell()
+        """Wakes the supervisor."""
+        self.callbacks = Callbacks()
+        self.tasks: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        """For the maintenance thread, which None only wakes. Finalisers may put to it."""
+        self.frame: int | None = None
+        self.drawer: tuple[int, Any] | None = None
+        """The thread and task that last began a frame."""
+        self.gl_path: str | None = None
+        self.is_flushed = self.is_supervised = True
+        self.is_forked = False
+        self.lock = threading.RLock()
+        self._is_applying = self._is_torn = self._flush_is_due = False
+        self._deferred: deque[tuple[Any, ...]] = deque()
+        self._questions: dict[int, Future[bool]] | None = {}
+
+    @property
+    def period_ms(self) -> float:
+        return self.counters.cells[counters.PERIOD_MS] if self.frame is not None else 0.0
+
+    def apply(self, event: Callable[..., T], *arguments: Any) -> T:
+        """Call one of the ledger's methods, then send and wake what it asks for.
+
+        A signal's handler or a finaliser may call this in the middle of another event. Its own
+        then follows that one, and gives None.
+        """
+        with self.lock:
+            if self._is_applying:
+                self._deferred.append((event, *arguments))
+                return cast(T, None)
+            try:
+                self._is_applying = True
+                if self._is_torn:
+                    self.ledger.repair()
+                self._is_torn = True
+                try:
+                    result = event(*arguments)
+                except Error:
+                    self._conclude()
+                    raise
+                self._conclude()
+            finally:
+                self._is_applying = False
+                if self._is_torn or self._deferred:
+                    self.bell.ring()  # The supervisor's next event sees to it, if no other does.
+            while self._deferred:
+                with suppress(Error):
+                    self.apply(*self._deferred.popleft())
+            return result
+
+    @property
+    def is_held_here(self) -> bool:
+        """Whether this thread has broken into an event, so that no other can get on."""
+        with self.lock:
+            return self._is_applying
+
+    def tell(self, message: messages.Message) -> None:
+        self.apply(self.ledger.post, message)
+
+    def submit_and_watch(self, job: JobState, loop: Loop) -> None:
+        """For a task that is about to await the job."""
+        self.apply(self._submit_and_watch, job, loop)
+        if self.drawer:
+            self.before_waiting(job, blocking=False)
+
+    def before_waiting(self, job: JobState, *, blocking: bool) -> None:
+        if self.is_forked and job.phase < WITHDRAWN:
+            self.ledger.check()
+        thread, task = self.drawer or (None, None)
+        if thread == threading.get_ident() and (blocking or task is current_task()):
+            job.is_hurried = True
+            self.tell(messages.Hurry(job.number))
+
+    def after_waiting(self, job: JobState) -> None:
+        """However a wait ended, frames count again."""
+        if job.is_hurried:
+            job.is_hurried = False
+            self.tell(messages.Hurry(None))
+
+    def ask(self, kind: Callable[..., tuple[Any, ...]], *fields: Any) -> "Future[bool]":
+        """Send a numbered message. The answer is the worker's `Reply`; False if it has gone."""
+        from concurrent.futures import Future  # Slow to import, and only asyncinfer.gl asks.
+
+        question: Future[bool] = Future()
+        with self.lock:
+            if self._questions is None:
+                question.set_result(False)
+            else:
+                self._questions[number := self.ledger.next_number()] = question
+                self.tell(kind(number, *fields))
+        return question
+
+    def read(self) -> bool:
+        """Act on some of what the worker has said, and say whether it is still there."""
+        return self.apply(self._read)
+
+    # The supervisor calls these.
+
+    def connect(self, config: messages.Configure, loss: Error | None = None) -> socket.socket:
+        """Start a conversation that can be written to at once. Gives the worker's end."""
+        ours, theirs = socket.socketpair()
+
+        def replace() -> None:
+            if loss:
+                self.channel.socket.close()
+                self.ledger.lose_worker(loss)
+                self._abandon_questions({})
+            self.ledger.outbox.insert(0, config)
+            self.channel = Channel(ours, self.arena, self.ledger.outbox)
+            self._released: deque[messages.Block] = deque()
+            self._watcher: Loop | None = None
+            self._lent_ms, self._flush_is_due = -_LEASE_MS, False
+
+        self.apply(replace)
+        return theirs
+
+    def supervise(self) -> bool:
+        """Send what is due, and say whether the supervisor is the one to read."""
+
+        def decide() -> bool:
+            self._flush_is_due = False
+            is_lent = not self.ledger.unwatched and now_ms() - self._lent_ms < _LEASE_MS
+            self.is_supervised = not is_lent
+            return self.is_supervised
+
+        return self.apply(decide)
+
+    def close(self) -> None:
+        with self.lock:
+            self.channel.socket.close()
+            self._abandon_questions(None)
+        self.channel.peer_memory.clear()
+        self.arena.close()
+
+    def disown(self) -> None:
+        """In a forked child."""
+        self.lock = threading.RLock()  # Its holder may not exist here.
+        self._is_applying = self._is_torn = False
+        self.is_forked, self._questions = True, None
+        self.ledger.error = UsageError(
+            "this runtime belongs to the process that forked this one; make a new Runtime here"
+        )
+
+    def _conclude(self) -> None:
+        ledger = self.ledger
+        if ledger.error:
+            ledger.outbox.clear()
+        elif not self._flush_is_due and (ledger.outbox or self._released or not self.is_flushed):
+            self._flush()
+        while ledger.wakeups:
+            signal = ledger.wakeups[0]
+            signal.set()
+            if type(signal) is JobState and signal.callbacks:
+                self.callbacks.post(signal)
+                self.bell.ring()
+            ledger.wakeups.popleft()
+        if ledger.has_backlog:
+            self.tasks.put(None)
+            ledger.has_backlog = False
+        if ledger.unwatched and not self.is_supervised:
+            self.bell.ring()
+        self._is_torn = False
+
+    def _flush(self) -> None:
+        if released := self._released:
+            self.ledger.post(messages.Release([released.popleft() for _ in range(len(released))]))
+        was_flushed, self.is_flushed = self.is_flushed, self.channel.flush()
+        if was_flushed and not self.is_flushed:
+            self.bell.ring()  # The supervisor sends the rest.
+
+    def _submit_and_watch(self, job: JobState, loop: Loop) -> None:
+        ledger = self.ledger
+        if self.frame is None and job.inputs.feeds is not None and self._is_watching(loop):
+            job.is_watched, self._lent_ms = True, job.copied_ms
+            # Behind other jobs there is no rush, and a burst of requests can share one write.
+            if ledger.sent and not ledger.unwatched and not self._flush_is_due:
+                loop.soon(functools.partial(self.apply, self._stop_gathering))
+                self._flush_is_due = True
+        ledger.submit(job, True)
+
+    def _stop_gathering(self) -> None:
+        self._flush_is_due = False
+
+    def _is_watching(self, loop: Loop) -> bool:
+        if self._watcher is not loop and not self.ledger.sent and not self.ledger.error:
+            channel = self.channel
+
+            def on_readable() -> bool:
+                return self._watcher is loop and channel is self.channel and self.read()
+
+            if loop.watch(channel.socket, on_readable, channel.mail):
+                self._watcher = loop
+        return self._watcher is loop
+
+    def _read(self) -> bool:
+        channel, mail = self.channel, self.channel.mail
+        try:
+            if not mail:
+                channel.read()
+        except EOFError:
+            self._lent_ms = -_LEASE_MS
+            self.bell.ring()
+            return False
+        for _ in range(min(_ANSWERS_PER_TURN, len(mail))):
+            message = mail[0]  # It stays there until it has been dealt with.
+            if type(message) is messages.Ended:
+                if results.is_bulky(message):
+                    self.tasks.put(functools.partial(self._decode, message, channel))
+                else:
+                    self._answer(message, results.unpack(message, channel.peer_memory))
+            elif type(message) is not messages.Reply:
+                self.ledger.hear(message)
+            elif self._questions and (question := self._questions.pop(message.number, None)):
+                self.tasks.put(functools.partial(question.set_result, message.succeeded))
+            mail.popleft()
+        return True
+
+    def _decode(self, message: messages.Ended, channel: Channel) -> None:
+        if message.job in self.ledger.sent:
+            self.apply(self._answer, message, results.unpack(message, channel.peer_memory))
+
+    def _answer(self, message: messages.Ended, unpacked: results.Unpacked) -> None:
+        if job := self.ledger.sent.get(message.job):
+            value, borrowed = unpacked
+            if job.phase is SENT and job.model.gives_array and not message.error:
+                (value,) = value.values()
+            self.ledger.answered(message, value, now_ms())
+            # Last, since an answer that is dealt with twice must not be given back twice.
+            if borrowed:
+                results.give_back_later(borrowed, self._released.append)
+
+    def _abandon_questions(self, following: "dict[int, Future[bool]] | None") -> None:
+        questions, self._questions = self._questions or {}, following
+        for question in questions.values():
+            self.tasks.put(functools.partial(question.set_result, False))

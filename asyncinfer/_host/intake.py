@@ -1,0 +1,94 @@
+"""From a caller's inputs to a job that the ledger can take. The copying is done here, unlocked."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from .._transport.memory import Arena
+from .._vocabulary import now_ms
+from .._vocabulary.errors import UsageError
+from . import options
+from .connection import Connection
+from .inputs import Converter, Inputs, size_of, snapshot
+from .job import Job
+from .states import Epoch, JobState, ModelState, Origin, StreamState
+
+
+def make_job(
+    connection: Connection,
+    model: ModelState,
+    converter: Converter | None,
+    given: Any,
+    nbytes: int,
+    priority: int,
+    deadline_ms: float | None,
+) -> JobState:
+    if connection.ledger.error or model.error:
+        connection.ledger.check(model)
+    if type(priority) is not int or abs(priority) >> 63:
+        priority = options.priority(priority)
+    if deadline_ms is not None:
+        deadline_ms = options.positive("deadline_ms", deadline_ms)
+    began_ms = now_ms()
+    inputs = converter.convert(given, nbytes) if converter else _copy(given, nbytes, connection)
+    job = JobState(model, inputs, priority, connection.frame, began_ms)
+    job.copied_ms = now_ms()
+    if deadline_ms is not None:
+        job.deadline_ms = began_ms + deadline_ms
+    if connection.recorder.is_on:
+        connection.recorder.note("copies", "copy inputs", began_ms, job.copied_ms)
+    return job
+
+
+def push(
+    connection: Connection,
+    stream: StreamState,
+    keeps_alive: object,
+    given: Any,
+    tag: Any,
+    captured: tuple[Origin, float, Epoch] | None = None,
+) -> Job:
+    """`captured` says where, when and in which epoch an input was taken, if that was earlier."""
+    ledger, model = connection.ledger, stream.model
+    pushed, of_state = converters_of(stream, connection.arena) if model.converter else (None, None)
+    nbytes, initial = size_of(given), None
+    if stream.keep == "all" or not stream.epoch.unsent:
+        ledger.limits.check(nbytes)
+    names = stream.routes.values() if stream.routes and isinstance(given, Mapping) else ()
+    if state := {name: given[name] for name in names if name in given}:
+        given = {name: value for name, value in given.items() if name not in state}
+        initial = of_state.convert(state, 0) if of_state else _copy(state, 0, connection)
+    job = make_job(connection, model, pushed, given, nbytes, stream.priority, stream.deadline_ms)
+    epoch = None
+    if captured:
+        job.origin, job.began_ms, epoch = captured
+        job.frame = job.origin.frame
+    job.stream, job.keeps_alive = stream, keeps_alive
+    job.handle = handle = Job(connection, job, tag)
+    connection.apply(ledger.push, job, initial, epoch)
+    return handle
+
+
+def converters_of(stream: StreamState, arena: Arena) -> tuple[Converter, Converter]:
+    """Of what is pushed, and of the initial state. The model must have been read."""
+    if stream.converters is None:
+        signature, routes = stream.model.signature, stream.routes
+        assert signature is not None
+        for role, names, specs in (
+            ("output", routes.keys(), signature.outputs),
+            ("input", routes.values(), signature.inputs),
+        ):
+            known = [spec.name for spec in specs]
+            if unknown := [name for name in names if name not in known]:
+                raise UsageError(
+                    f"state maps outputs to inputs, but {unknown[0]!r} is no {role}; "
+                    f"the model's {role}s are {known}"
+                )
+        pushed = [spec for spec in signature.inputs if spec.name not in routes.values()]
+        state = [replace(spec, optional=True) for spec in signature.inputs if spec not in pushed]
+        stream.converters = Converter(pushed, arena), Converter(state, arena)
+    return stream.converters
+
+
+def _copy(given: Any, nbytes: int, connection: Connection) -> Inputs:
+    return Inputs(nbytes, None, snapshot(given, connection.arena))

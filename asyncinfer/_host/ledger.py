@@ -1,0 +1,494 @@
+"""The host's state machine: events in, messages and wake-ups out, and no I/O.
+
+    a job       UNCHECKED ──> HELD ──> SENT ──> WITHDRAWN ──> ENDED
+                    └──────────┴────────┴─────────────────────^
+
+    a stream    FRESH ──> BEGUN ──> RUNNING ──> LOST        A reset starts a FRESH epoch.
+                  └─────────┴──────────┴─────────┴──> CLOSED
+
+Ctrl-C can cut any event short. So each takes effect in one assignment: of a job's phase, a
+stream's epoch, or an error. All else follows from those, and `repair` works it out again. The
+worker ignores a message that it has had before.
+
+An event that is refused raises before it changes anything.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import count
+from typing import Any
+
+from .._vocabulary import messages, now_ms
+from .._vocabulary.errors import (
+    ClosedError,
+    Error,
+    InputError,
+    JobCancelled,
+    JobDropped,
+    LimitError,
+    StateLostError,
+)
+from .._vocabulary.records import Phase, Status
+from .inputs import Converter, Inputs
+from .limits import Limits
+from .loops import Signal
+from .states import (
+    BEGUN,
+    CLOSED,
+    ENDED,
+    FRESH,
+    HELD,
+    LOST,
+    RUNNING,
+    SENT,
+    UNCHECKED,
+    WITHDRAWN,
+    Ending,
+    Epoch,
+    JobPhase,
+    JobState,
+    ModelState,
+    StreamState,
+)
+from .timeline import Recorder
+
+_MOST_SENT = 16
+"""Of a stream that keeps the newest, while the worker is too busy to look."""
+_OUTCOMES: dict[type, Ending] = {
+    JobDropped: "dropped",
+    JobCancelled: "cancelled",
+    ClosedError: "cancelled",
+}
+_REPLACED = JobDropped("a newer input took this job's place before it started")
+_RESET = JobCancelled("the stream was reset")
+
+
+class Ledger:
+    def __init__(self, max_pending: int, max_pending_bytes: int, recorder: Recorder) -> None:
+        self.outbox: list[messages.Message] = []
+        self.wakeups: deque[Signal] = deque()
+        self.has_backlog = False
+        """There are inputs to convert, or a model to write to its file."""
+        self.error: Error | None = None
+        """Why the runtime takes no more work."""
+        self.device: str | None = None
+        self.models: dict[int, ModelState] = {}
+        self.sent: dict[int, JobState] = {}
+        self.unwatched = 0
+        """How many of those no event loop is waiting for."""
+        self.limits = Limits(max_pending, max_pending_bytes, self.wakeups)
+        self.counts: dict[Ending, int] = {"done": 0, "dropped": 0, "cancelled": 0, "failed": 0}
+        self.next_number = count(1).__next__
+        self._jobs: dict[JobState, None] = {}
+        self._recorder = recorder
+
+    def check(self, model: ModelState | None = None, stream: StreamState | None = None) -> None:
+        if error := self.error or (model and model.error) or (stream and stream.epoch.error):
+            raise type(error)(*error.args)
+
+    def post(self, message: messages.Message) -> None:
+        self.outbox.append(message)
+
+    # Jobs.
+
+    def submit(self, job: JobState, has_had_its_turn: bool = False) -> None:
+        if self.error or job.model.error:
+            self.check(job.model)
+        if not has_had_its_turn:
+            self.limits.check(job.inputs.nbytes)
+        self._admit(job)
+        if job.phase is HELD:
+            self._send(job, None)
+
+    def end(self, job: JobState, error: Error) -> bool:
+        """Say whether the job was still pending."""
+        if job.phase >= WITHDRAWN or job not in self._jobs:
+            return False
+        self._settle(job, error, WITHDRAWN if job.phase is SENT else ENDED)
+        if job.stream:
+            self._advance(job.stream)
+        return True
+
+    def cancel(self, job: JobState) -> bool:
+        may_have_advanced_state = job.stream and job.stream.routes and job.phase is SENT
+        if self.error or may_have_advanced_state:
+            return False
+        return self.end(job, JobCancelled("the job was cancelled"))
+
+    def on_end(self, job: JobState, callback: Any) -> bool:
+        """Say whether it is too late."""
+        if job.phase < WITHDRAWN:
+            job.callbacks += (callback,)
+        return job.phase >= WITHDRAWN
+
+    def answered(self, answer: messages.Ended, value: Any, at_ms: float) -> None:
+        job = self.sent[answer.job]
+        if job.phase is SENT:
+            job.answer, job.ended_ms = answer, at_ms
+            self._settle(job, value, ENDED)
+        else:
+            job.phase = ENDED
+            self._follow(job)
+        if job.stream and job.stream.epoch.unsent:
+            self._advance(job.stream)
+
+    def unchecked(self, model: ModelState, converter: Converter) -> list[JobState]:
+        """The jobs to convert. Once there are none, callers convert their own."""
+        jobs = [job for job in self._jobs if job.phase is UNCHECKED and job.model is model]
+        if not jobs:
+            model.converter, model.has_unchecked = converter, False
+        return jobs
+
+    def converted(self, job: JobState, inputs: Inputs) -> None:
+        if job.phase is UNCHECKED:
+            job.inputs = inputs
+            job.phase = HELD
+            if job.stream:
+                self._advance(job.stream)
+            else:
+                self._send(job, None)
+
+    # Streams.
+
+    def add_stream(self, stream: StreamState) -> None:
+        self.check(stream.model)
+        stream.model.streams[stream] = None
+
+    def push(self, job: JobState, initial: Inputs | None, taken_in: Epoch | None) -> None:
+        """`taken_in` is for an input that was taken earlier, which a later reset makes void."""
+        stream = job.stream
+        assert stream is not None
+        job.epoch = epoch = stream.epoch
+        if self.error or job.model.error or epoch.error:
+            self.check(job.model, stream)
+        if taken_in and taken_in is not epoch:
+            raise JobCancelled(*_RESET.args)
+        if initial and epoch.phase is not FRESH:
+            raise InputError(
+                f"{list(stream.routes.values())} come from the stream's state, which only the "
+                "first push may set; call reset() to start again"
+            )
+        if stream.keep == "all" or not epoch.unsent:
+            self.limits.check(job.inputs.nbytes)
+        if stream.keep == "all":
+            self._make_way_for_result(epoch)
+        if epoch.phase is FRESH:
+            epoch.initial, epoch.phase = initial, BEGUN
+        self._admit(job)
+        self._file_in_stream(job, epoch)
+        self._advance(stream)
+
+    def converted_initial(self, epoch: Epoch, initial: Inputs | None) -> None:
+        """With None, it did not fit, and another push may bring one that does."""
+        epoch.initial = initial
+        if initial is None and epoch.phase is BEGUN:
+            epoch.phase = FRESH
+
+    def take(self, stream: StreamState) -> tuple[JobState, Any] | None:
+        """The next job for `poll`, with its handle."""
+        results = stream.epoch.results
+        while results and results[0][0].phase >= WITHDRAWN:
+            if (result := results.popleft())[0].outcome != "cancelled":
+                return result
+        self.check(stream.model, stream)
+        return None
+
+    def watch(self, stream: StreamState) -> JobState | None:
+        """Have `changed` say whether `take` would give or raise. Gives the job to wait for."""
+        epoch = stream.epoch
+        stream.changed.is_set = stream.has_result or bool(self._fate(stream.model, epoch))
+        pending = [*epoch.sent, *epoch.unsent]
+        return pending[0 if stream.keep == "all" else -1] if pending else None
+
+    def reset(self, stream: StreamState, following: Epoch | None = None) -> None:
+        if (old := stream.epoch).phase is not CLOSED:
+            stream.epoch = following or Epoch(self.next_number())
+            self.post(messages.EndStream(old.number))
+            self._end_doomed([*old.sent, *old.unsent])
+            old.results.clear()
+            self.wakeups.append(stream.changed)
+
+    def close_stream(self, stream: StreamState) -> None:
+        last = Epoch(0)
+        last.phase, last.error = CLOSED, ClosedError("the stream is closed")
+        self.reset(stream, last)
+        stream.model.streams.pop(stream, None)
+
+    # Models.
+
+    def add(self, model: ModelState) -> None:
+        self.check()
+        self.models[model.load.model] = model
+        self._introduce(model)
+
+    def written(self, model: ModelState) -> bool:
+        """Say whether the worker is to have the file, which it then removes in its time."""
+        model.content = None
+        if not model.error:
+            self._introduce(model)
+        return not model.error
+
+    def awaited(self, model: ModelState) -> None:
+        """Unless someone waits for it, planning takes little time from jobs."""
+        self.check(model)
+        if not model.is_awaited:
+            model.is_awaited = True
+            self.post(messages.Await(model.load.model))
+
+    def converted_example(self, model: ModelState, example: Inputs) -> None:
+        if not model.error:
+            model.example = example
+            self._show_example(model)
+
+    def retire(self, model: ModelState, error: Error) -> None:
+        if model.load.model not in self.models:
+            return
+        model.error = error = model.error or error
+        phase: Phase = "unloaded" if isinstance(error, ClosedError) else "failed"
+        model.status = Status(phase, model.status.progress, model.status.spent_ms, error)
+        model.content = model.example = None
+        self.post(messages.Unload(model.load.model))
+        self._end_doomed(self._jobs)
+        self.wakeups += model.settled, *(stream.changed for stream in model.streams)
+        self.models.pop(model.load.model, None)
+
+    # The worker.
+
+    def hear(self, message: Any) -> None:
+        model = self.models.get(getattr(message, "model", 0))
+        match message:
+            case messages.Started(device):
+                self.device = device
+            case messages.Broken(error):
+                self.shut(error)
+            case messages.Traced(spans):
+                self._recorder.extend(spans)
+            case messages.Opened(_, signature, folder) if model:
+                model.load = model.load._replace(folder=folder, inputs=signature.inputs)
+                model.gives_array = len(signature.outputs) == 1 and not model.load.outputs
+                model.signature, self.has_backlog = signature, True
+                self._show_example(model)
+            case messages.Planned(_, plan) if model:
+                model.plan = plan
+            case messages.Progress(_, phase, progress, spent_ms, is_planning) if model:
+                self._progress(model, Status(phase, progress, spent_ms, None, is_planning))
+            case messages.Refused(_, error) if model:
+                self.retire(model, error)
+
+    def lose_worker(self, error: Error) -> None:
+        """Fail what it held, and start the conversation with the next."""
+        streams = [stream for model in self.models.values() for stream in model.streams]
+        for stream in streams:
+            if stream.routes and stream.epoch.phase is RUNNING:
+                stream.epoch.phase = LOST
+                stream.epoch.error = StateLostError(
+                    f"the stream's state was lost because {error}; call reset() to start again"
+                )
+                self.wakeups.append(stream.changed)
+        self._end_doomed(self._jobs)
+        self._abandon(error)
+        self.outbox.clear()
+        for model in self.models.values():
+            self._introduce(model)
+        for stream in streams:
+            self._advance(stream)
+
+    def shut(self, error: Error) -> None:
+        self.error = error = self.error or error
+        for model in list(self.models.values()):
+            self.retire(model, error)
+        self._abandon(error)
+        self.limits.close()
+
+    def repair(self) -> None:
+        """Work out again all that follows from phases and errors, after an event was cut short."""
+        jobs = list(self._jobs)
+        self.sent = {job.number: job for job in jobs if job.request}
+        self.unwatched = sum(not job.is_watched for job in self.sent.values())
+        self.limits.jobs = sum(job.phase < WITHDRAWN for job in jobs)
+        self.limits.bytes = sum(job.inputs.nbytes for job in jobs)
+        for job in sorted(jobs, key=lambda job: job.number):
+            if job.request and job.phase is HELD:
+                job.phase = SENT
+            if job.request:
+                self.post(job.request)
+        for job in jobs:
+            self._follow(job)
+        self._end_doomed(jobs)
+        for job in jobs:
+            if job.phase is HELD and not job.stream:
+                self._send(job, None)
+        for model in list(self.models.values()):
+            model.has_unchecked = True
+            if model.error:
+                self.retire(model, model.error)
+            else:
+                self._introduce(model)
+            for stream in list(model.streams):
+                self._advance(stream)
+                self.wakeups.append(stream.changed)
+        if self.error:
+            self.shut(self.error)
+        self.has_backlog = True
+        self.limits.offer()
+
+    def _admit(self, job: JobState) -> None:
+        initial = job.epoch and job.epoch.initial
+        if job.inputs.feeds is not None and not (initial and initial.feeds is None):
+            job.phase = HELD
+        self._jobs[job] = None
+        self.limits.jobs += 1
+        self.limits.bytes += job.inputs.nbytes
+        if job.phase is UNCHECKED and job.model.signature:
+            self.has_backlog = job.model.has_unchecked = True
+
+    def _advance(self, stream: StreamState) -> None:
+        """Send what may be sent. Here, and nowhere else, the newest input wins."""
+        epoch, keeps_all = stream.epoch, stream.keep == "all"
+        while epoch.unsent and not (self.error or stream.model.error or epoch.error):
+            job = next(iter(epoch.unsent))
+            if not keeps_all and len(epoch.unsent) > 1:
+                self._settle(job, _REPLACED, ENDED)
+            elif job.phase is UNCHECKED or (not keeps_all and len(epoch.sent) >= _MOST_SENT):
+                return
+            else:  # Only the worker knows whether the one before has started.
+                replaced = None if keeps_all else next(reversed(epoch.sent), None)
+                self._send_in_stream(job, stream, replaced.number if replaced else 0)
+
+    def _send_in_stream(self, job: JobState, stream: StreamState, replaces: int) -> None:
+        epoch = stream.epoch
+        initial = epoch.initial.feeds if epoch.initial else None
+        if not epoch.sent:
+            stream.pace.started(now_ms())
+        copy = job.device_copy = stream.make_device_copy() if stream.make_device_copy else None
+        mirror = messages.Mirror(copy.output, copy.buffer) if copy else None
+        epoch.phase = RUNNING
+        self._send(job, messages.InStream(epoch.number, replaces, stream.routes, initial, mirror))
+        epoch.sent[job] = None
+        del epoch.unsent[job]
+
+    def _send(self, job: JobState, in_stream: messages.InStream | None) -> None:
+        feeds, model = job.inputs.feeds, job.model.load.model
+        assert feeds is not None
+        job.number = number = self.next_number()
+        job.request = messages.Submit(
+            number, model, feeds, job.priority, job.deadline_ms, in_stream
+        )
+        job.phase = SENT
+        self.sent[number] = job
+        self.unwatched += not job.is_watched
+        self.outbox.append(job.request)
+
+    def _settle(self, job: JobState, value: Any, phase: JobPhase) -> None:
+        job.outcome = _OUTCOMES.get(type(value), "failed") if isinstance(value, Error) else "done"
+        job.value = value
+        job.phase = phase
+        self.counts[job.outcome] += 1
+        self.limits.jobs -= 1
+        if self._recorder.is_on:
+            name = f"{job.outcome} job" + (f" of frame {job.frame}" * (job.frame is not None))
+            self._recorder.note(f"jobs of {job.model.load.track}", name, job.began_ms, now_ms())
+        self._follow(job)
+
+    def _follow(self, job: JobState) -> None:
+        """Do what follows from a job's phase. Doing so twice does no harm."""
+        if job.epoch is not None:
+            self._file_in_stream(job, job.epoch)
+        if job.phase < WITHDRAWN:
+            return
+        self.wakeups.append(job)
+        job.keeps_alive = None
+        if job.phase is WITHDRAWN:
+            self.post(messages.Cancel(job.number))
+        elif job in self._jobs:
+            if self.sent.pop(job.number, None):
+                self.unwatched -= not job.is_watched
+            self.limits.bytes -= job.inputs.nbytes
+            del self._jobs[job]
+            job.epoch = job.request = None
+        self.limits.offer()
+
+    def _file_in_stream(self, job: JobState, epoch: Epoch) -> None:
+        stream, results = job.stream, epoch.results
+        assert stream is not None
+        if job.phase < SENT:
+            epoch.unsent[job] = None
+        else:
+            epoch.unsent.pop(job, None)
+        if job.phase is SENT:
+            epoch.sent[job] = None
+        if stream.keep == "all" and job.handle:
+            if not (results and results[-1][0] is job):
+                results.append((job, job.handle))
+            job.handle = None
+        if job.phase < WITHDRAWN:
+            return
+        epoch.sent.pop(job, None)
+        if job.outcome == "done" and job.answer:
+            stream.pace.finished(job.answer.started_ms, job.answer.finished_ms)
+        if job.handle and job.outcome in ("done", "failed"):
+            epoch.results = _newest(results, job) if results else deque([(job, job.handle)])
+        job.handle = None
+        if stream.has_result:
+            self.wakeups.append(stream.changed)
+
+    def _make_way_for_result(self, epoch: Epoch) -> None:
+        """A caller that takes results from the jobs themselves need not poll as well."""
+        results, most = epoch.results, self.limits.max_jobs
+        if len(results) >= most:
+            oldest = results[0][0]
+            if not (oldest.is_collected or (oldest.is_set and oldest.outcome == "cancelled")):
+                raise LimitError(
+                    f"the stream holds {len(results)} results that have not been polled, and "
+                    f"max_pending={most}; poll them, or pass keep='newest'"
+                )
+            results.popleft()
+
+    def _fate(self, model: ModelState, epoch: Epoch | None) -> Error | None:
+        return self.error or model.error or (epoch.error if epoch else None)
+
+    def _end_doomed(self, jobs: Iterable[JobState]) -> None:
+        """End those whose runtime, model or epoch has ended."""
+        for job in [job for job in jobs if job.phase < WITHDRAWN]:
+            error = self._fate(job.model, job.epoch)
+            if job.stream and job.epoch is not job.stream.epoch:
+                error = error or job.stream.epoch.error or _RESET
+            if error:
+                self._settle(job, error, WITHDRAWN if job.phase is SENT else ENDED)
+
+    def _abandon(self, error: Error) -> None:
+        """No worker will answer what has been sent."""
+        for job in list(self.sent.values()):
+            if job.phase is SENT:
+                self._settle(job, error, ENDED)
+            else:
+                job.phase = ENDED
+                self._follow(job)
+
+    def _introduce(self, model: ModelState) -> None:
+        if model.content is not None:
+            self.has_backlog = True
+            return
+        self.post(model.load)
+        if model.is_awaited:
+            self.post(messages.Await(model.load.model))
+
+    def _show_example(self, model: ModelState) -> None:
+        if model.example and model.example.feeds is not None:
+            self.post(messages.Example(model.load.model, model.example.feeds))
+
+    def _progress(self, model: ModelState, status: Status) -> None:
+        phase, model.status = model.status.phase, status
+        if phase not in (status.phase, "ready"):
+            began_ms, model.phase_began_ms = model.phase_began_ms, now_ms()
+            self._recorder.note(model.load.track, phase, began_ms, model.phase_began_ms)
+        if status.phase == "ready":
+            self.wakeups.append(model.settled)
+
+
+def _newest(unseen: Iterable[tuple[JobState, Any]], job: JobState) -> deque[tuple[JobState, Any]]:
+    """The first failure, which a later success must not hide, and the newest success."""
+    results = [*unseen, (job, job.handle)]
+    failed = [result for result in results if result[0].outcome == "failed"]
+    done = [result for result in results if result[0].outcome == "done"]
+    return deque(failed[:1] + sorted(done, key=lambda result: result[0].number)[-1:])

@@ -1,0 +1,81 @@
+"""The ways in which a runtime ends: closed, dropped, left open at exit, or inherited by a fork."""
+
+import atexit
+import os
+import warnings
+import weakref
+
+from .._vocabulary.errors import ClosedError
+from .connection import Connection
+from .frames import Frames
+from .loops import current_loop
+from .supervisor import Supervisor
+
+_open: set["Lifetime"] = set()
+
+
+class KeepAlive:
+    """Held by a runtime, its models, its streams and its pending jobs, and by nothing else."""
+
+
+class Lifetime:
+    def __init__(
+        self, connection: Connection, frames: Frames, supervisor: Supervisor, users: KeepAlive
+    ) -> None:
+        self._connection, self._frames, self._supervisor = connection, frames, supervisor
+        self._finaliser = weakref.finalize(users, self._on_dropped)
+        self._finaliser.atexit = False
+        _open.add(self)
+
+    def close(self) -> None:
+        self._begin_closing()
+        if not self._connection.is_held_here:
+            self._supervisor.wait()
+
+    async def aclose(self) -> None:
+        self._begin_closing()
+        await current_loop().until(self._supervisor.ended)
+
+    def disown(self) -> None:
+        self._finaliser.detach()
+        self._frames.guest = None
+        self._connection.disown()
+        self._supervisor.discard()
+
+    def _begin_closing(self) -> None:
+        if not self._connection.is_forked:
+            try:
+                self._frames.close()
+            finally:
+                self._shut()
+
+    def _shut(self) -> None:
+        connection = self._connection
+        connection.apply(connection.ledger.shut, ClosedError("the runtime is closed"))
+        connection.bell.ring()
+        self._finaliser.detach()
+        if self._frames.guest is None:  # Only its own thread can end one.
+            self._supervisor.ended.subscribe(lambda: _open.discard(self))
+
+    def _on_dropped(self) -> None:
+        """This may be in the middle of anything, on any thread."""
+        if self._connection.ledger.error:
+            _open.discard(self)
+            return
+        self._connection.tasks.put(self._shut)
+        warnings.warn("an asyncinfer.Runtime was never closed", ResourceWarning, stacklevel=1)
+
+
+@atexit.register
+def _close_all() -> None:
+    for lifetime in list(_open):
+        lifetime.close()
+
+
+def _disown_all() -> None:
+    while _open:
+        _open.pop().disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,69 @@
+"""The zeros that a stream's state starts from, where the model leaves its sizes open.
+
+An open axis is either as long as one of the input's, like a batch, or grows from empty, like a
+cache. Few models say which. So each is tried until a run bears one out: the first kind of axis
+comes out as long as it went in, and the second longer.
+"""
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._vocabulary.plan import Shape, TensorSpec
+
+_MOST_GUESSES = 16
+
+
+class Guess(NamedTuple):
+    zeros: dict[str, Any]
+    open_axes: list[tuple[str, int]]
+
+    def is_borne_out(self, following: Mapping[str, Shape]) -> bool:
+        """`following` has the shapes of the state after one run."""
+        for name, axis in self.open_axes:
+            before, after = self.zeros[name].shape, following[name]
+            if len(after) != len(before) or not after[axis] or before[axis] not in (0, after[axis]):
+                return False
+        return True
+
+
+def guesses(
+    specs: Collection[TensorSpec], wanted: Collection[str], given: Mapping[str, Shape]
+) -> Iterator[Guess]:
+    """At least one. A state that has a default, or can have no zeros, is left out."""
+    axes = [
+        (label, size)
+        for spec in specs
+        for label, size in zip(spec.shape or (), given.get(spec.name, ()), strict=False)
+    ]
+    known: dict[Any, int] = {label: size for label, size in axes if isinstance(label, str)}
+    sizes = dict.fromkeys([*(size for label, size in axes if type(label) is not int), 1])
+    shapes = {spec: spec.shape for spec in specs if spec.name in wanted and _can_be_zeros(spec)}
+    # Exporters name each tensor's axes anew, so like axes are known by their place.
+    groups = {
+        (spec.name, axis): (len(shape or ()), axis)
+        for spec, shape in shapes.items()
+        for axis, label in enumerate(shape or ())
+        if type(label) is not int and label not in known
+    }
+    kinds = sorted(set(groups.values()))
+    first, *others = sizes
+    choices = [(0, first, *others) if index else (first, 0, *others) for index in range(len(kinds))]
+    for choice in itertools.islice(itertools.product(*choices), _MOST_GUESSES):
+        chosen = {place: choice[kinds.index(kind)] for place, kind in groups.items()}
+        zeros = {}
+        for spec, shape in shapes.items():
+            filled: Any = [
+                chosen.get((spec.name, i), known.get(n, n)) for i, n in enumerate(shape or ())
+            ]
+            zeros[spec.name] = np.zeros(filled, spec.dtype)
+        yield Guess(zeros, list(groups))
+
+
+def _can_be_zeros(spec: TensorSpec) -> bool:
+    is_numeric = (
+        spec.type.startswith("tensor") and spec.dtype != "str" and spec.dtype in np.sctypeDict
+    )
+    return is_numeric and spec.shape is not None and not spec.optional
