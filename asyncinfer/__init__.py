@@ -9,6 +9,7 @@ from ._host.model import Model
 from ._host.runtime import Runtime
 from ._host.stream import Stream
 from ._host.timeline import Timeline
+from ._pictures.picture import Picture
 from ._vocabulary.errors import (
     ClosedError,
     DeviceError,
@@ -48,6 +49,7 @@ __all__ = [
     "LimitError",
     "Model",
     "ModelError",
+    "Picture",
     "Plan",
     "Runtime",
     "Slice",

@@ -14,7 +14,7 @@ import asyncinfer
 from asyncinfer._bench.context import Context
 from asyncinfer._bench.pipeline import to_tensor
 from asyncinfer._bench.scene import Renderer
-from asyncinfer.gl._fitting import ImageInput
+from asyncinfer._pictures.fitting import ImageInput
 
 FRAMES, ROUNDS = 12, 3
 MODEL = parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>

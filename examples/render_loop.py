@@ -7,7 +7,7 @@ from demo import edge_finder
 
 import asyncinfer
 
-image = np.zeros((1, 3, 108, 192), np.float32)
+frame = np.zeros((720, 1280, 3), np.uint8)  # As from a camera.
 
 with asyncinfer.Runtime(edge_finder()) as runtime:
     stream, results = runtime.stream(), 0
@@ -16,7 +16,7 @@ with asyncinfer.Runtime(edge_finder()) as runtime:
         with runtime.frame():
             sum(range(200_000))  # Update and draw.
             if stream.wants_input:
-                stream.push(image)
+                stream.push(asyncinfer.Picture(frame, fit="stretch", scale=1 / 255))
             if job := stream.poll():
                 results += 1
                 print(f"frame {job.frame}: {job.result().shape} after {job.timing.total_ms:.0f} ms")

@@ -1,9 +1,8 @@
-"""See the difference: SPACE switches between asyncinfer, a blocking call and a thread.
+"""A published detector beside a 60 Hz window. SPACE switches: asyncinfer, a blocking call, a thread.
 
-    python examples/side_by_side.py [MODEL.onnx]
+    python examples/side_by_side.py [VIDEO FILE | CAMERA NUMBER]
 
-A model of your own takes one float image of fixed size, channels first, from 0 to 1. Its first
-output is laid over the scene: as it is if it is an image, and otherwise as a grid of its values.
+With no argument it pans over photographs. The others need: pip install opencv-python
 """
 
 import itertools
@@ -15,102 +14,116 @@ from concurrent.futures import ThreadPoolExecutor
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-import glfw
 import numpy as np
 import onnxruntime
-from demo import SIZE, Painter, edge_finder, open_glfw_window
-from PIL import Image, ImageDraw
+import published
+import pygame
 
 import asyncinfer
-from asyncinfer.gl import Capture, Upload
 
-PERIOD_MS = 1000 / 60
-source = sys.argv[1] if sys.argv[1:] else edge_finder()
-session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
-(image_input,) = session.get_inputs()
+SIZE, PERIOD_S = (960, 540), 1 / 60
 
 
-def as_picture(output):
-    output = next(iter(output.values())) if isinstance(output, dict) else output
-    if output.ndim == 4 and output.shape[1] <= 4:
-        return output[0, 0]
-    side = min(64, int(output.size**0.5))
-    return output.ravel()[: side * side].reshape(side, side) / 2
+def panning():
+    """Yields a picture, and where in the world it lies, so that boxes can follow it."""
+    world, began = pygame.image.load(published.PHOTOGRAPHS).convert(), time.perf_counter()
+    while True:
+        x = round((world.width - SIZE[0]) * (1 - np.cos((time.perf_counter() - began) / 8)) / 2)
+        yield world.subsurface((x, 0), SIZE), x
 
 
-def plain_inference(pixels, size):
-    small = Image.frombytes("RGB", size, pixels).resize(image_input.shape[:1:-1], Image.BILINEAR)
-    tensor = np.float32(small)[None, ::-1].transpose(0, 3, 1, 2) / 255
-    return session.run(None, {image_input.name: tensor})[0]
+def filming(name):
+    """Reading waits for the camera, so a thread does it."""
+    import cv2
+
+    def read():
+        time.sleep(0 if name.isdigit() else 1 / (video.get(cv2.CAP_PROP_FPS) or 30))
+        if (frame := video.read()[1]) is None and video.set(cv2.CAP_PROP_POS_FRAMES, 0):
+            frame = video.read()[1]
+        if frame is None:
+            sys.exit(f"no picture can be read from {name}")
+        return pygame.image.frombuffer(cv2.resize(frame, SIZE), SIZE, "BGR")
+
+    video = cv2.VideoCapture(int(name) if name.isdigit() else name)
+    with ThreadPoolExecutor(1) as reader:
+        picture, reading = read(), reader.submit(read)
+        while True:
+            if reading.done():
+                picture, reading = reading.result(), reader.submit(read)
+            yield picture, 0
 
 
-def with_asyncinfer(size):
-    capture.request(size=size)
-    return (job := stream.poll()) and job.result()
+# Each strategy is given every picture, and now and then gives labelled boxes in the world.
 
 
-def blocking(size):
-    return plain_inference(painter.gl.screen.read((0, 0, *size)), size)
+def with_asyncinfer(picture, x):
+    if stream.wants_input:
+        stream.push(asyncinfer.Picture(picture, fit="stretch", **published.IMAGENET), tag=x)
+    if job := stream.poll():
+        classes, scores, boxes = published.detections(job.result())
+        return classes, scores, job.to_source(boxes) + np.array([job.tag, 0] * 2)
+    return None
 
 
-def thread(size):
+def blocking(picture, x):
+    small = pygame.surfarray.array3d(pygame.transform.smoothscale(picture, published.DETECTOR_SIZE))
+    pixels = (small / 255 - published.IMAGENET["mean"]) / published.IMAGENET["std"]
+    outputs = session.run(
+        ["scores", "boxes"], {session.get_inputs()[0].name: np.float32(pixels.T[None])}
+    )
+    classes, scores, boxes = published.detections({"scores": outputs[0], "boxes": outputs[1]})
+    return classes, scores, boxes * (SIZE[0] / published.DETECTOR_SIZE[0]) + np.array([x, 0] * 2)
+
+
+def thread(picture, x):
     if running and not running[0].done():
         return None
-    running.append(pool.submit(plain_inference, painter.gl.screen.read((0, 0, *size)), size))
+    running.append(pool.submit(blocking, picture.copy(), x))
     return running.popleft().result() if len(running) > 1 else None
 
 
-def caption(text):
-    image = Image.new("L", SIZE)
-    ImageDraw.Draw(image).text((10, 6), text, 255, font_size=17)
-    return np.asarray(image)
+def write(text, corner, colour="white", behind="black"):
+    screen.blit(font.render(f" {text} ", True, colour, behind), corner)
 
 
-def on_key(window, key, scancode, action, modifiers):
-    global mode
-    if key == glfw.KEY_SPACE and action == glfw.PRESS:
-        mode = next(modes)
-        stream.reset()
-        label.write(caption(f"{mode.__name__.replace('_', ' ')} (SPACE switches)"))
-        print(mode.__name__, flush=True)
+def draw(picture, x):
+    screen.blit(picture)
+    for number, score, (left, top, right, bottom) in zip(*found, strict=True):
+        box = pygame.Rect(left - x, top, right - left, bottom - top).clip(screen.get_rect())
+        if box.width > 20:
+            pygame.draw.rect(screen, "yellow", box, 3)
+            write(f"{names[number]} {score:.2f}", box.topleft, "black", "yellow")
+    strip = screen.fill("black", (0, SIZE[1], SIZE[0], 110))
+    write(
+        f"{strategy.__name__.replace('_', ' ')}: frame times (SPACE switches)", (4, strip.top + 6)
+    )
+    for index, periods in enumerate(history):
+        height, colour = 20 * min(periods, 4), "red" if periods > 1.25 else "green3"
+        screen.fill(colour, (4 * index, strip.bottom - height, 3, height))
 
 
-window, painter = open_glfw_window(SIZE), Painter()
-graph = painter.screen_pass("""
-    uniform sampler2D times;  // In periods. The strip is four tall, with a line at one.
-    void main() {
-        float height = (1 - uv.y) * 16, bar = texelFetch(times, ivec2(uv.x * 160, 0), 0).r;
-        vec3 ink = bar > 1.2 ? vec3(1, 0.25, 0.2) : vec3(0.2, 0.8, 0.4);
-        colour = abs(height - 1) < 0.03 ? vec4(1) : vec4(height < bar ? ink : vec3(0), height < 4 ? 0.7 : 0.0);
-    }""")
-times, times_texture = deque([0.0] * 160, 160), painter.gl.texture((160, 1), 1, dtype="f4")
-modes, running = itertools.cycle([with_asyncinfer, blocking, thread]), deque()
+path, names = published.detector(), published.labels(published.DETECTOR)
+session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+pygame.font.init()
+screen, font = pygame.display.set_mode((SIZE[0], SIZE[1] + 110)), pygame.Font(size=26)
+strategies = itertools.cycle([with_asyncinfer, blocking, thread])
+found, history, running = ((), (), ()), deque(maxlen=SIZE[0] // 4), deque()
+pygame.event.post(pygame.Event(pygame.KEYDOWN, key=pygame.K_SPACE))
 
-with asyncinfer.Runtime(source, fps=60) as runtime, ThreadPoolExecutor(1) as pool:
-    stream = runtime.stream()
-    with (
-        Capture(stream, fit="stretch", scale=1 / 255) as capture,
-        Upload() as upload,
-        Upload() as label,
-    ):
-        glfw.set_key_callback(window, on_key)
-        on_key(window, glfw.KEY_SPACE, 0, glfw.PRESS, 0)
-        while not glfw.window_should_close(window):
-            began = time.perf_counter()
-            with runtime.frame():
-                glfw.poll_events()
-                size = glfw.get_framebuffer_size(window)
-                painter.gl.viewport = 0, 0, *size
-                painter.draw_scene(glfw.get_time())
-                if (output := mode(size)) is not None:
-                    upload.write(as_picture(output))
-                painter.draw_overlay(upload.texture)
-                painter.draw_overlay(label.texture)
-                times_texture.write(np.float32(times))
-                times_texture.use()
-                graph.render(vertices=3)
-            glfw.swap_buffers(window)
-            time.sleep(
-                max(0, began + 0.99 * PERIOD_MS / 1000 - time.perf_counter())
-            )  # If no vsync.
-            times.append((time.perf_counter() - began) * 1000 / PERIOD_MS)
+with asyncinfer.Runtime(path, fps=60) as runtime, ThreadPoolExecutor(1) as pool:
+    stream, began = runtime.stream(), time.perf_counter()
+    for picture, x in filming(sys.argv[1]) if sys.argv[1:] else panning():
+        with runtime.frame():
+            for event in pygame.event.get():
+                if event.type == pygame.QUIT:
+                    sys.exit()
+                if event.type == pygame.KEYDOWN and event.key == pygame.K_SPACE:
+                    strategy, found = next(strategies), ((), (), ())
+                    stream.reset()
+                    print(strategy.__name__, flush=True)
+            found = strategy(picture, x) or found
+            draw(picture, x)
+        pygame.display.flip()
+        time.sleep(max(0, began + PERIOD_S - time.perf_counter()))
+        history.append((time.perf_counter() - began) / PERIOD_S)
+        began = time.perf_counter()

@@ -17,8 +17,7 @@ with asyncinfer.Runtime(edge_finder(), fps=60) as runtime:
                 phase = pygame.time.get_ticks() / 1000 * np.array([0.5, 0.35]) + [1.3 * i, 2.4 * i]
                 pygame.draw.circle(screen, (51, 128, 255), (0.5 + 0.36 * np.sin(phase)) * SIZE, 36)
             if stream.wants_input:
-                small = pygame.surfarray.array3d(pygame.transform.smoothscale(screen, (192, 108)))
-                stream.push(small.T[None] / np.float32(255))
+                stream.push(asyncinfer.Picture(screen, fit="stretch", scale=1 / 255))
             if job := stream.poll():
                 yellow = job.result()[0, 0].T.clip(0, 1)[..., None] * (255, 230, 0)
                 overlay = pygame.transform.smoothscale(pygame.surfarray.make_surface(yellow), SIZE)

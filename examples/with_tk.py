@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageTk
 
 import asyncinfer
 
-SIZE = 384, 216  # Twice what the model takes.
+SIZE = 384, 216
 
 
 def show(label, image):
@@ -22,7 +22,7 @@ def show(label, image):
 def paint(x, y):
     ImageDraw.Draw(sketch).ellipse((x - 20, y - 20, x + 20, y + 20), (50, 130, 255))
     show(left, sketch)
-    stream.push(np.asarray(sketch.reduce(2), np.float32).transpose(2, 0, 1)[None] / 255)
+    stream.push(asyncinfer.Picture(sketch, fit="stretch", scale=1 / 255))
 
 
 async def show_edges():

@@ -57,7 +57,12 @@ def test_imports_run_one_way():
     }
     assert ("_worker", "_scheduling") in imports
     assert [(a, b) for a, b in imports if FOLDERS.index(b) > FOLDERS.index(a)] == []
-    assert {b for a, b in imports if a in ("_host", "gl")} == {"_vocabulary", "_transport", "_host"}
+    assert {b for a, b in imports if a in ("_host", "gl")} == {
+        "_vocabulary",
+        "_pictures",
+        "_transport",
+        "_host",
+    }
 
 
 def test_no_files_import_each_other():

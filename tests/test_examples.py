@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image, ImageGrab
@@ -30,7 +31,7 @@ def running(*command, **options):
 
 @pytest.fixture
 def display():
-    with running("Xvfb", "-noreset", "-displayfd", "1", "-screen", "0", "800x600x24") as server:
+    with running("Xvfb", "-noreset", "-displayfd", "1", "-screen", "0", "1024x768x24") as server:
         yield f":{server.stdout.readline().strip()}"
 
 
@@ -43,7 +44,7 @@ def shows_edges(process, display):
     return discs.sum() > 3000 and 1500 < edges.sum() < 20_000
 
 
-@pytest.mark.parametrize("toolkit", ["pygame", "glfw", "pyglet", "pyside", "tk"])
+@pytest.mark.parametrize("toolkit", ["pygame", "glfw", "pyglet", "pyside", "tk", "panda3d"])
 def test_toolkits(toolkit, display):
     with running(
         sys.executable, EXAMPLES / f"with_{toolkit}.py", env=os.environ | {"DISPLAY": display}
@@ -51,15 +52,49 @@ def test_toolkits(toolkit, display):
         until(lambda: shows_edges(process, display), 120)
 
 
-def test_side_by_side_in_each_mode(display):
-    env = os.environ | {"DISPLAY": display}
-    with running(sys.executable, EXAMPLES / "side_by_side.py", env=env) as process:
+@pytest.fixture
+def stand_ins(tmp_path):
+    """Models with the published ones' interfaces, whose export needs PyTorch. They see one cat."""
+    scores, logits = np.zeros((1, 2, 92), np.float32), np.eye(1, 1000, 285, np.float32)
+    scores[0, 0, 17], scores[0, 1, -1] = 0.95, 1
+    boxes = np.float32([[[144, 81, 432, 243]] * 2])
+    text = "g (float[1, 3, 324, 576] x) => (scores, boxes) { scores = Abs(s) boxes = Abs(b) }"
+    (tmp_path / "detr-resnet-50.onnx").write_bytes(build(text, s=scores, b=boxes))
+    text = """g (float[N, 3, 224, 224] x) => (y) {
+        m = ReduceMax<axes = [1, 2, 3]>(x) f = Flatten(m) y = Add(f, l) }"""
+    (tmp_path / "resnet-50.onnx").write_bytes(build(text, opset=17, l=logits))
+    return tmp_path
+
+
+def shows_a_box(process, display):
+    time.sleep(0.2)
+    assert process.poll() is None
+    pixels = np.asarray(ImageGrab.grab(xdisplay=display).convert("RGB"))
+    return (pixels == (255, 255, 0)).all(2).sum() > 3000 and (pixels == (0, 205, 0)).all(2).any()
+
+
+@pytest.mark.parametrize("source", ["photographs", "video"])
+def test_side_by_side_in_each_mode(display, stand_ins, source):
+    env, video = os.environ | {"DISPLAY": display}, ["film.avi"] * (source == "video")
+    film = cv2.VideoWriter(stand_ins / "film.avi", cv2.VideoWriter.fourcc(*"MJPG"), 30, (64, 48))
+    for level in range(5):
+        film.write(np.full((48, 64, 3), 40 * level, np.uint8))
+    film.release()
+    command = sys.executable, EXAMPLES / "side_by_side.py", *video
+    with running(*command, env=env, cwd=stand_ins) as process:
+        modes = (line for line in process.stdout if not line.startswith("pygame"))
         for mode in ("with_asyncinfer", "blocking", "thread", "with_asyncinfer"):
-            assert process.stdout.readline() == f"{mode}\n"
-            until(lambda: shows_edges(process, display), 120)
+            assert next(modes) == f"{mode}\n"
+            until(lambda: shows_a_box(process, display), 120)
             subprocess.run(
                 ["xdotool", "mousemove", "99", "99", "key", "space"], env=env, check=True
             )
+
+
+def test_two_stages(display, stand_ins):
+    env = os.environ | {"DISPLAY": display}
+    with running(sys.executable, EXAMPLES / "two_stages.py", env=env, cwd=stand_ins) as process:
+        assert [process.stdout.readline() for _ in range(3)] == ["cat: Egyptian cat\n"] * 3
 
 
 def test_render_loop():
@@ -82,17 +117,10 @@ def test_the_embedding_service():
     assert cat @ kitten > 0.3 + cat @ law and long.shape == (384,)
 
 
-def test_detect_draws_what_the_model_finds(tmp_path):
-    """A model with DETR's interface stands in for the export, which needs PyTorch."""
-    scores = np.zeros((1, 2, 92), np.float32)
-    scores[0, 0, 17], scores[0, 1, -1] = 0.95, 1
-    text = "g (float[1, 3, 512, 512] x) => (scores, boxes) { scores = Abs(s) boxes = Abs(b) }"
-    (tmp_path / "detr-resnet-50.onnx").write_bytes(
-        build(text, s=scores, b=np.full((1, 2, 4), 0.5, np.float32))
-    )
-    Image.new("L", (400, 200)).save(tmp_path / "in.png")
-    assert python(EXAMPLES / "detect.py", "in.png", "out.png", cwd=tmp_path) == "cat 0.95\n"
-    assert Image.open(tmp_path / "out.png").getbbox() == (100, 50, 301, 151)
+def test_detect_draws_what_the_model_finds(stand_ins):
+    Image.new("L", (400, 200)).save(stand_ins / "in.png")
+    assert python(EXAMPLES / "detect.py", "in.png", "out.png", cwd=stand_ins) == "cat 0.95\n"
+    assert Image.open(stand_ins / "out.png").getbbox() == (100, 50, 301, 151)
 
 
 def test_the_code_in_the_readme_runs(tmp_path):

@@ -62,7 +62,7 @@ def test_push_and_reset(shared_runtime, load, keep):
         assert earlier.done() and stream.wants_input
         stream.reset()
         job = stream.push(x)
-        assert until(stream.poll) is job
+        until(lambda: stream.poll() is job)
         assert_identical(job.result()["y"], expected)
         return was_hit
 
@@ -72,6 +72,21 @@ def test_push_and_reset(shared_runtime, load, keep):
         plain(RECURRENT, {"x": x, "h": 0 * x})["y"],
     )
     stream.push(x).wait()
+    at_every_point(attempt)
+
+
+def test_a_first_push_has_either_set_the_state_or_left_it_open(shared_runtime, load):
+    def attempt(point):
+        stream, before = model.stream(state={"next": "h"}), shared_runtime.statistics().submitted
+        was_hit = interrupted(point, lambda: stream.push({"x": x, "h": x}))
+        assert_settles(shared_runtime)
+        model.submit({"x": x, "h": x}).wait()
+        if shared_runtime.statistics().submitted == before + 1:
+            stream.push({"x": x, "h": x}).wait()
+        return was_hit
+
+    x, model = floats(2, 4), load(RECURRENT)
+    model.wait_ready()
     at_every_point(attempt)
 
 

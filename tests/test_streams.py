@@ -147,6 +147,8 @@ STATES = {
     "a batch axis under another name": ("[2, 3, 4]", "float[B, T, 4] x, float[1, M, 4] h", "m = ReduceMax<axes = [1], keepdims = 0>(x) next = Add(h, m)", (1, 2, 4)),
     "a batch axis with no name": ("[3, 4]", "float[?, 4] x, float[2, ?, 4] h", "next = Add(h, x)", (2, 3, 4)),
     "a batch axis that comes second": ("[5, 3, 4]", "float[?, ?, 4] x, float[1, ?, 4] h", "m = ReduceMax<axes = [0]>(x) next = Add(h, m)", (1, 3, 4)),
+    "a batch axis beside a fixed one": ("[1, 160]", "float[1, T] x, float[B, 4] h", "m = ReduceMax(x) next = Add(h, m)", (1, 4)),
+    "a cache beside a long input": ("[1, 16000]", "float[1, T] x, float[B, S, 64] h", "m = ReduceMax(x) s = Constant<value_ints = [1, 1, 64]>() e = Expand(m, s) next = Concat<axis = 1>(h, e)", (1, 0, 64)),
     "a cache": ("[1, 1, 4]", "float[1, T, 4] x, float[1, past, 4] h", "next = Concat<axis = 1>(h, x)", (1, 0, 4)),
     "a cache of a batch": ("[2, 3, 4]", "float[B, T, 4] x, float[B, past, 4] h", "next = Concat<axis = 1>(h, x)", (2, 0, 4)),
     "a cache with no names": ("[1, 1, 4]", "float[?, ?, 4] x, float[?, ?, 4] h", "next = Concat<axis = 1>(h, x)", (1, 0, 4)),
@@ -198,3 +200,32 @@ def test_a_stream_that_is_dropped_finishes_its_jobs_and_frees_its_state(shared_r
             assert model.stream(state={"next": "h"}).push([1]).wait()["y"] == -1
             until(lambda: not model._model.streams)
     assert process.memory_info().rss < before + (100 << 20)
+
+
+def test_finished_results_outlast_a_reset_and_a_close_if_all_are_kept(load, run):
+    async def main():
+        assert [job async for job in stream] == jobs
+
+    stream, jobs = load(RECURRENT).stream(state={np.str_("next"): np.str_("h")}), []
+    for end in (stream.reset, stream.close):
+        jobs += [stream.push(floats(1, 4)) for _ in range(3)]
+        jobs[-1].wait()
+        end()
+    run(main)
+
+
+def test_results_that_have_been_read_are_kept_only_up_to_a_size(load):
+    stream, x = load(RECURRENT).stream(state={"next": "h"}), floats(1 << 18, 4)
+    for _ in range(30):
+        stream.push(x).wait()
+    assert 4 < len(list(iter(stream.poll, None))) < 11
+
+
+def test_a_small_result_does_not_overtake_a_bulky_one(shared_runtime, load):
+    text = "g (int64[1] n) => (string[?] y) { zeros = ConstantOfShape(n) y = Cast<to = 8>(zeros) }"
+    stream, order = load(build(text)).stream(keep="all"), []
+    with stopped(shared_runtime):
+        for size in (300_000, 1):
+            stream.push([size]).add_done_callback(lambda job: order.append(len(job.result())))
+    until(lambda: len(order) == 2)
+    assert order == [300_000, 1]

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from .. import Model, Runtime, gl
+from .._pictures.fitting import ImageInput
 from .._vocabulary import now_ms
-from ..gl._fitting import ImageInput
 from .process import SPAWN, IdleProcess
 from .scene import Renderer
 from .strategies import Asyncinfer, Blocking, Result, Strategy, Thread, WholeRuns

@@ -3,35 +3,38 @@
 import math
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 
 from .._vocabulary import now_ms
-from .states import JobState
 
 PATIENCE_MS = 20.0
 _MOST_THREADS = 32
+
+Once = list[Callable[[], object]]
+"""Holds a callback until it is called, so that posting it twice does no harm."""
 
 
 class Callbacks:
     """Any thread may `post`. The rest is for the supervisor."""
 
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[JobState | None] = SimpleQueue()
+        self._queue: SimpleQueue[Once | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._busy_since_ms = math.inf
 
     @property
     def is_idle(self) -> bool:
-        return self._jobs.empty() and self._busy_since_ms == math.inf
+        return self._queue.empty() and self._busy_since_ms == math.inf
 
-    def post(self, job: JobState) -> None:
-        self._jobs.put(job)
+    def post(self, callbacks: Iterable[Once]) -> None:
+        for callback in callbacks:
+            self._queue.put(callback)
 
     def attend(self) -> bool:
         """Start a thread if one is needed. Says whether any callback has yet to start."""
-        if self._jobs.empty():
+        if self._queue.empty():
             return False
         with self._lock:
             self._threads = [thread for thread in self._threads if thread.is_alive()]
@@ -46,18 +49,16 @@ class Callbacks:
         return True
 
     def close(self) -> None:
-        self._jobs.put(None)
+        self._queue.put(None)
         if self._threads and self._busy_since_ms == math.inf:
             self._threads[-1].join(PATIENCE_MS / 1000)
 
     def _run(self) -> None:
-        while job := self._jobs.get():
+        while (once := self._queue.get()) is not None:
             with self._lock:
                 self._busy_since_ms = now_ms()
-                callbacks, job.callbacks = job.callbacks, ()
-            for callback in callbacks:
-                call(callback)
-            job = callbacks = callback = None  # type: ignore[assignment]
+            if once:
+                call(once.pop())
             with self._lock:
                 if self._threads[-1] is not threading.current_thread():
                     return

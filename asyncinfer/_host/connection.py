@@ -196,7 +196,8 @@ class Connection:
             signal = ledger.wakeups[0]
             signal.set()
             if type(signal) is JobState and signal.callbacks:
-                self.callbacks.post(signal)
+                self.callbacks.post(signal.callbacks)
+                signal.callbacks = ()
                 self.bell.ring()
             ledger.wakeups.popleft()
         if ledger.has_backlog:
@@ -249,7 +250,7 @@ class Connection:
         for _ in range(min(_ANSWERS_PER_TURN, len(mail))):
             message = mail[0]  # It stays there until it has been dealt with.
             if type(message) is messages.Ended:
-                if results.is_bulky(message):
+                if self._is_put_off(message):
                     self.tasks.put(functools.partial(self._decode, message, channel))
                 else:
                     self._answer(message, results.unpack(message, channel.peer_memory))
@@ -259,6 +260,15 @@ class Connection:
                 self.tasks.put(functools.partial(question.set_result, message.succeeded))
             mail.popleft()
         return True
+
+    def _is_put_off(self, message: messages.Ended) -> bool:
+        """A bulky answer is left to the maintenance thread, and its stream's others stay behind."""
+        sent = self.ledger.sent
+        stream = job.stream if (job := sent.get(message.job)) else None
+        is_put_off = results.is_bulky(message) or (stream is not None and stream.put_off in sent)
+        if is_put_off and stream:
+            stream.put_off = message.job
+        return is_put_off
 
     def _decode(self, message: messages.Ended, channel: Channel) -> None:
         if message.job in self.ledger.sent:

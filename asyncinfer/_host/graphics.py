@@ -21,8 +21,8 @@ from .states import DeviceCopy, Epoch, Origin
 from .stream import Stream, behind_stream, wants_input
 
 __all__ = [
-    "Job", "Output", "Placed", "Runtime", "RuntimePort", "Stream", "StreamPort", "current_loop",
-    "once_drawn", "output_of",
+    "Job", "Origin", "Output", "Placed", "Runtime", "RuntimePort", "Stream", "StreamPort",
+    "current_loop", "once_drawn", "output_of",
 ]  # fmt: skip
 
 
@@ -97,10 +97,9 @@ class StreamPort:
     def wants_input(self, delay_ms: float, ahead: int) -> bool:
         return wants_input(self._connection, self._stream, delay_ms, ahead)
 
-    def push(self, given: Any, tag: Any, origin: Origin, taken_ms: float, epoch: Epoch) -> Job:
+    def push(self, given: Any, tag: Any, origin: Origin, epoch: Epoch) -> Job:
         """Raises `JobCancelled` if the stream has been reset since the input was taken."""
-        captured = origin, taken_ms, epoch
-        return intake.push(self._connection, self._stream, self._handle, given, tag, captured)
+        return intake.push(self._connection, self._stream, self._handle, given, tag, origin, epoch)
 
     def copy_outputs_to(self, make: Callable[[], DeviceCopy | None] | None) -> None:
         self._stream.make_device_copy = make

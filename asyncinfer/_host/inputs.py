@@ -1,17 +1,19 @@
 """Checking the caller's inputs against the model, and taking a copy for the worker."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._pictures.fitting import Placement
+from .._pictures.picture import Copied, as_batch
 from .._transport import tensors
 from .._transport.leases import release_with
 from .._transport.memory import Arena
 from .._vocabulary.errors import InputError, LimitError
 from .._vocabulary.limits import MAX_TENSOR_BYTES
-from .._vocabulary.messages import Block, DeviceBuffer, Packed
+from .._vocabulary.messages import Block, DeviceBuffer, Packed, Tiles
 from .._vocabulary.plan import Shape, TensorSpec
 
 _NUMBERS = float, int, bool
@@ -28,9 +30,17 @@ class Placed(NamedTuple):
 class Inputs:
     """A job's own copy of what it was given."""
 
-    __slots__ = ("feeds", "kept", "nbytes")
+    __slots__ = ("feeds", "kept", "nbytes", "placements")
 
-    def __init__(self, nbytes: int, feeds: dict[str, Packed] | None, kept: Any) -> None:
+    def __init__(
+        self,
+        nbytes: int,
+        feeds: dict[str, Packed] | None,
+        kept: Any,
+        placements: Sequence[list[Placement]] = (),
+    ) -> None:
+        self.placements = placements
+        """For each input that is made of pictures, where each lands."""
         self.nbytes, self.feeds = nbytes, feeds
         self.kept = kept
         """The owners of the memory that `feeds` point into; until there are feeds, a snapshot."""
@@ -41,6 +51,8 @@ class Inputs:
     def _value(self, name: str, packed: Packed) -> Any:
         if type(packed.data) is DeviceBuffer:
             return self.kept[name].download()
+        if type(packed.data) is Tiles:
+            return tensors.render(packed, self.kept[name])
         if packed.parts:
             return tensors.join(packed, self.kept[name], lambda: None)
         return self.kept[name] if name in self.kept else tensors.unpack(packed, {})
@@ -51,6 +63,16 @@ def place(dtype: np.dtype[Any], shape: Shape, arena: Arena) -> Placed:
     assert type(packed.data) is Block
     release_with(array, arena.free, packed.data)
     return Placed(packed, array)
+
+
+def _copy_pictures(value: Any, arena: Arena) -> Copied | None:
+    def allocate(nbytes: int) -> tuple[Block, NDArray[np.uint8]]:
+        packed, owner = place(np.dtype(np.uint8), (nbytes,), arena)
+        assert type(packed.data) is Block
+        return packed.data, owner
+
+    pictures = as_batch(value)
+    return Copied(pictures, allocate) if pictures else None
 
 
 def size_of(value: Any, depth: int = 0) -> int:
@@ -83,6 +105,8 @@ def snapshot(value: Any, arena: Arena | None) -> Any:
         return {name: snapshot(item, arena) for name, item in value.items()}
     if type(value) is Placed or value is None or isinstance(value, str | bytes | int | float):
         return value
+    if arena and (copied := _copy_pictures(value, arena)):
+        return copied
     if isinstance(value, list | tuple):
         is_flat = value and type(value[0]) in (*_NUMBERS, str)
         return list(value) if is_flat else [snapshot(item, None) for item in value]
@@ -156,7 +180,7 @@ class Converter:
             inputs = {names[0]: inputs}
         else:
             raise InputError(f"the model takes {self._listing()}; give a dict by input name")
-        feeds, owners = {}, {}
+        feeds, owners, placements = {}, {}, []
         for name in names:
             value, accepted = inputs[name], self._accepted.get(name)
             if not (
@@ -165,6 +189,12 @@ class Converter:
                 and value.dtype is accepted[0]
                 and value.shape == accepted[1]
             ):
+                copied = value if type(value) is Copied else _copy_pictures(value, self._arena)
+                if copied:
+                    feeds[name], placed = copied.fitted_to(self._specs[name])
+                    owners[name] = copied.owner
+                    placements.append(placed)
+                    continue
                 value = self._convert(self._specs[name], value)
                 if type(value) is Placed:
                     feeds[name], owners[name] = value
@@ -181,7 +211,7 @@ class Converter:
             else:
                 feeds[name], owners[name] = place(value.dtype, value.shape, self._arena)
                 owners[name][...] = value
-        return Inputs(nbytes, feeds, owners)
+        return Inputs(nbytes, feeds, owners, placements)
 
     def _convert(self, spec: TensorSpec, value: Any) -> Any:
         kind = spec.type.removeprefix("optional(")
@@ -266,10 +296,13 @@ def _typed(spec: TensorSpec, value: Any) -> NDArray[Any]:
         raise refusal("give it real numbers")
     if array.dtype.kind == "f" and wanted.kind in "biu":
         raise refusal("round the numbers as you mean to, then cast them")
+    if isinstance(value, memoryview | bytearray) and array.itemsize == 1 and wanted.kind == "f":
+        raise refusal("say what its bytes are, with np.frombuffer(buffer, dtype)")
     if array.dtype.kind in "iu" and array.itemsize <= 2 and wanted.kind == "f":
         raise refusal(
             "pixels and samples usually need scaling, so convert them as the model was trained, "
-            f"for example with array.astype(np.{spec.dtype}) / {np.iinfo(array.dtype).max}"
+            f"for example with array.astype(np.{spec.dtype}) / {np.iinfo(array.dtype).max}, "
+            "or pass asyncinfer.Picture(array, fit=..., scale=...)"
         )
     try:
         with np.errstate(over="raise", invalid="ignore", under="ignore"):

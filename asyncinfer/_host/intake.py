@@ -46,9 +46,10 @@ def push(
     keeps_alive: object,
     given: Any,
     tag: Any,
-    captured: tuple[Origin, float, Epoch] | None = None,
+    origin: Origin | None = None,
+    epoch: Epoch | None = None,
 ) -> Job:
-    """`captured` says where, when and in which epoch an input was taken, if that was earlier."""
+    """`origin` and `epoch` are for an input that was taken earlier."""
     ledger, model = connection.ledger, stream.model
     pushed, of_state = converters_of(stream, connection.arena) if model.converter else (None, None)
     nbytes, initial = size_of(given), None
@@ -59,10 +60,9 @@ def push(
         given = {name: value for name, value in given.items() if name not in state}
         initial = of_state.convert(state, 0) if of_state else _copy(state, 0, connection)
     job = make_job(connection, model, pushed, given, nbytes, stream.priority, stream.deadline_ms)
-    epoch = None
-    if captured:
-        job.origin, job.began_ms, epoch = captured
-        job.frame = job.origin.frame
+    if origin:
+        job.origin, job.began_ms, job.frame = origin, origin.taken_ms, origin.frame
+        job.is_replaceable = not origin.is_awaited
     job.stream, job.keeps_alive = stream, keeps_alive
     job.handle = handle = Job(connection, job, tag)
     connection.apply(ledger.push, job, initial, epoch)

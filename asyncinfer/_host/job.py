@@ -2,12 +2,14 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Generator
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._pictures.fitting import to_source
 from .._vocabulary.errors import UnfinishedError, UsageError
 from .._vocabulary.records import Timing
 from . import callbacks, options
@@ -83,8 +85,8 @@ class Job:
         Callbacks start in the order in which jobs end, and one at a time unless one takes long.
         What it raises goes to `sys.excepthook`.
         """
-        if not callable(callback):
-            raise UsageError(f"a done-callback must be a function, not {callback!r}")
+        if not callable(callback) or inspect.iscoroutinefunction(callback):
+            raise UsageError(f"a done-callback must be a plain function, not {callback!r}")
         call = functools.partial(callback, self)
         if self.done() or self._connection.apply(self._connection.ledger.on_end, self._job, call):
             callbacks.call(call)
@@ -120,14 +122,32 @@ class Job:
             batch=answer.batch,
         )
 
-    def to_source(self, coordinates: ArrayLike) -> NDArray[np.float64]:
-        """Map model pixels to pixels of the captured source, both counted from the top left.
+    @property
+    def source(self) -> NDArray[np.uint8]:
+        """The whole captured frame, as RGBA from the top row down, for a second stage to crop."""
+        origin = self._job.origin
+        if origin is None or origin.source is None:
+            raise UsageError("only a job from a Capture with keep_source=True has its source")
+        return origin.source
 
-        The last axis holds x, y pairs: 2 numbers for a point, 4 for the corners of a box.
+    def to_source(self, coordinates: ArrayLike) -> NDArray[np.float64]:
+        """Map model pixels to those of the picture or frame, both counted from the top left.
+
+        The last axis holds x, y pairs: 2 numbers for a point, 4 for the corners of a box. For a
+        batch of pictures, the first axis runs over them.
         """
-        if self._job.origin is None:
-            raise UsageError("only a job that came from asyncinfer.gl.Capture has a source")
-        return self._job.origin.to_source(coordinates)
+        job = self._job
+        if job.origin:
+            return to_source([job.origin.placement], coordinates)
+        if job.inputs.feeds is None:
+            raise UnfinishedError(
+                "where a picture lands is not known until the model has been read"
+            )
+        if not (placements := job.inputs.placements):
+            raise UsageError("only a job of a Picture or of a Capture has a source")
+        if any(other != placements[0] for other in placements):
+            raise UsageError("this job's inputs are pictures that land in different places")
+        return to_source(placements[0], coordinates)
 
 
 def result_of(job: JobState) -> Any:

@@ -54,6 +54,8 @@ from .timeline import Recorder
 
 _MOST_SENT = 16
 """Of a stream that keeps the newest, while the worker is too busy to look."""
+_MOST_READ_BYTES = 64 << 20
+"""Of results that a stream keeps for `poll`, although they have been read from their jobs."""
 _OUTCOMES: dict[type, Ending] = {
     JobDropped: "dropped",
     JobCancelled: "cancelled",
@@ -118,7 +120,7 @@ class Ledger:
     def on_end(self, job: JobState, callback: Any) -> bool:
         """Say whether it is too late."""
         if job.phase < WITHDRAWN:
-            job.callbacks += (callback,)
+            job.callbacks += ([callback],)
         return job.phase >= WITHDRAWN
 
     def answered(self, answer: messages.Ended, value: Any, at_ms: float) -> None:
@@ -202,10 +204,14 @@ class Ledger:
 
     def reset(self, stream: StreamState, following: Epoch | None = None) -> None:
         if (old := stream.epoch).phase is not CLOSED:
-            stream.epoch = following or Epoch(self.next_number())
+            following = following or Epoch(self.next_number())
+            if stream.keep == "all":
+                following.results = old.results
+            stream.epoch = following
             self.post(messages.EndStream(old.number))
             self._end_doomed([*old.sent, *old.unsent])
-            old.results.clear()
+            if stream.keep == "newest":
+                old.results.clear()
             self.wakeups.append(stream.changed)
 
     def close_stream(self, stream: StreamState) -> None:
@@ -325,6 +331,8 @@ class Ledger:
             else:
                 self._introduce(model)
             for stream in list(model.streams):
+                if stream.epoch.phase is BEGUN and not stream.epoch.unsent:
+                    stream.epoch.phase = FRESH
                 self._advance(stream)
                 self.wakeups.append(stream.changed)
         if self.error:
@@ -347,13 +355,15 @@ class Ledger:
         epoch, keeps_all = stream.epoch, stream.keep == "all"
         while epoch.unsent and not (self.error or stream.model.error or epoch.error):
             job = next(iter(epoch.unsent))
-            if not keeps_all and len(epoch.unsent) > 1:
+            if not keeps_all and job.is_replaceable and len(epoch.unsent) > 1:
                 self._settle(job, _REPLACED, ENDED)
             elif job.phase is UNCHECKED or (not keeps_all and len(epoch.sent) >= _MOST_SENT):
                 return
             else:  # Only the worker knows whether the one before has started.
-                replaced = None if keeps_all else next(reversed(epoch.sent), None)
-                self._send_in_stream(job, stream, replaced.number if replaced else 0)
+                last = None if keeps_all else next(reversed(epoch.sent), None)
+                self._send_in_stream(
+                    job, stream, last.number if last and last.is_replaceable else 0
+                )
 
     def _send_in_stream(self, job: JobState, stream: StreamState, replaces: int) -> None:
         epoch = stream.epoch
@@ -434,15 +444,21 @@ class Ledger:
 
     def _make_way_for_result(self, epoch: Epoch) -> None:
         """A caller that takes results from the jobs themselves need not poll as well."""
-        results, most = epoch.results, self.limits.max_jobs
-        if len(results) >= most:
-            oldest = results[0][0]
-            if not (oldest.is_collected or (oldest.is_set and oldest.outcome == "cancelled")):
+        results, limits = epoch.results, self.limits
+        while results and (oldest := results[0][0]).phase >= WITHDRAWN:
+            nbytes, is_full = len(results) * oldest.nbytes_held, len(results) >= limits.max_jobs
+            if oldest.outcome == "cancelled" or (
+                oldest.is_collected and (is_full or nbytes > _MOST_READ_BYTES)
+            ):
+                results.popleft()
+            elif is_full or nbytes > limits.max_bytes:
                 raise LimitError(
-                    f"the stream holds {len(results)} results that have not been polled, and "
-                    f"max_pending={most}; poll them, or pass keep='newest'"
+                    f"the stream holds {len(results)} results that have not been polled, of about "
+                    f"{nbytes:,} bytes; the limits are max_pending={limits.max_jobs} and "
+                    f"max_pending_bytes={limits.max_bytes:,}. Poll them, or pass keep='newest'"
                 )
-            results.popleft()
+            else:
+                return
 
     def _fate(self, model: ModelState, epoch: Epoch | None) -> Error | None:
         return self.error or model.error or (epoch.error if epoch else None)

@@ -9,7 +9,7 @@ from .loops import Signal
 class Limits:
     def __init__(self, max_jobs: int, max_bytes: int, wakeups: deque[Signal]) -> None:
         self.jobs = self.bytes = 0
-        self.max_jobs, self._max_bytes, self._wakeups = max_jobs, max_bytes, wakeups
+        self.max_jobs, self.max_bytes, self._wakeups = max_jobs, max_bytes, wakeups
         self._turns: dict[Signal, None] = {}
         self._is_closed = False
 
@@ -18,7 +18,7 @@ class Limits:
             raise LimitError(
                 f"{self.jobs} jobs and {self.bytes:,} bytes are pending, and this one has "
                 f"{nbytes:,}; the limits are max_pending={self.max_jobs} and "
-                f"max_pending_bytes={self._max_bytes:,}. Wait for some, or use a stream that "
+                f"max_pending_bytes={self.max_bytes:,}. Wait for some, or use a stream that "
                 "keeps the newest"
             )
 
@@ -27,7 +27,7 @@ class Limits:
 
     def take_turn(self, turn: Signal, nbytes: int) -> bool:
         """First come, first served. Where this says no, ask again once `turn` is set."""
-        if nbytes > self._max_bytes:
+        if nbytes > self.max_bytes:
             self.check(nbytes)
         self._turns[turn], turn.is_set = None, False
         return self._is_closed or (next(iter(self._turns)) is turn and self._fits(nbytes))
@@ -45,4 +45,4 @@ class Limits:
         self.offer()
 
     def _fits(self, nbytes: int) -> bool:
-        return self.bytes + nbytes <= self._max_bytes and self.jobs < self.max_jobs
+        return self.bytes + nbytes <= self.max_bytes and self.jobs < self.max_jobs

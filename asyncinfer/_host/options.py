@@ -16,7 +16,7 @@ def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
             return float(value)
     except (TypeError, ValueError, OverflowError):
         pass
-    raise UsageError(f"{name} must be a number above 0{', or 0' * or_zero}, not {value!r}")
+    raise UsageError(f"{name} must be a finite number above 0{', or 0' * or_zero}, not {value!r}")
 
 
 def count(name: str, value: Any, *, or_zero: bool = False) -> int:
@@ -77,4 +77,4 @@ def routes(state: Any) -> dict[str, str]:
         raise UsageError(f"state must be like {{'output': 'input'}}, not {state!r}")
     if len(set(state.values())) < len(state):
         raise UsageError(f"state feeds one input from several outputs: {state!r}")
-    return dict(state)
+    return {"".join(output): "".join(target) for output, target in state.items()}  # Plain str.

@@ -3,15 +3,18 @@
 import enum
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
+from .._pictures.fitting import Placement
 from .._vocabulary import messages, now_ms
 from .._vocabulary.errors import Error
 from .._vocabulary.plan import Signature
 from .._vocabulary.records import Status
+from .callbacks import Once
 from .inputs import Converter, Inputs
 from .loops import Signal
 from .pace import Pace
@@ -48,13 +51,16 @@ class StreamPhase(enum.Enum):
 FRESH, BEGUN, RUNNING, LOST, CLOSED = StreamPhase
 
 
-class Origin(Protocol):
-    """Where in time and space a captured input came from."""
+@dataclass
+class Origin:
+    """Where and when an input was captured."""
 
+    placement: Placement
     frame: int | None
-    gpu_wait_ms: float
-
-    def to_source(self, coordinates: ArrayLike) -> NDArray[np.float64]: ...
+    taken_ms: float
+    is_awaited: bool
+    gpu_wait_ms: float = 0.0
+    source: NDArray[np.uint8] | None = None
 
 
 class DeviceCopy(Protocol):
@@ -101,6 +107,8 @@ class Epoch:
 class StreamState:
     converters: tuple[Converter, Converter] | None = None
     """Of what is pushed, and of the initial state."""
+    put_off = 0
+    """The last job whose answer was left to the maintenance thread."""
     make_device_copy: Callable[[], DeviceCopy | None] | None = None
 
     def __init__(
@@ -145,10 +153,11 @@ class JobState(Signal):
     """What must not be collected while it is pending."""
     origin: Origin | None = None
     device_copy: DeviceCopy | None = None
-    callbacks: tuple[Callable[[], object], ...] = ()
+    callbacks: tuple[Once, ...] = ()
     is_watched = False
     """An event loop will read its answer."""
     is_hurried = is_collected = False
+    is_replaceable = True
 
     def __init__(
         self, model: ModelState, inputs: Inputs, priority: int, frame: int | None, began_ms: float
@@ -156,3 +165,9 @@ class JobState(Signal):
         self.waiters = []
         self.model, self.inputs, self.priority = model, inputs, priority
         self.frame, self.began_ms = frame, began_ms
+
+    @property
+    def nbytes_held(self) -> int:
+        """Of its inputs and its large outputs."""
+        outputs = self.answer.outputs.values() if self.answer else ()
+        return self.inputs.nbytes + sum(getattr(packed.data, "size", 0) for packed in outputs)

@@ -58,11 +58,14 @@ class Stream:
         return wants_input(self._connection, self._stream, None, 0)
 
     def reset(self) -> None:
-        """Cancel what is pending, forget what is unseen, and start the state afresh."""
+        """Cancel what is pending, and start the state afresh.
+
+        Results not yet polled are forgotten, unless the stream keeps all.
+        """
         self._connection.apply(self._ledger.reset, self._stream)
 
     def close(self) -> None:
-        """Cancel what is pending, free the state, and end `async for`."""
+        """Like `reset`, for good. It ends `async for`, after any results that are kept."""
         self._close()
 
     def __aiter__(self) -> Self:

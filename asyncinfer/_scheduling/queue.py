@@ -16,6 +16,8 @@ class Task:
     """None while there is no plan to cut it by."""
     next = 0
     """The slice that it has come to."""
+    has_pictures = False
+    """Its inputs have yet to be resized, which its cost does not count."""
     must_slice = False
     is_blocked = False
     """It waits for its model, a plan or a session, and so do those behind it in its flow."""

@@ -304,7 +304,9 @@ class Scheduler:
         """Too short to matter to a frame, or to be worth making way for."""
         has_frames = self.frames.is_running(now_ms)
         most_ms = self.frames.period_ms * _TINY_SHARE - self._tiny_ms if has_frames else QUICK_MS
-        return task.cost.most_ms <= most_ms and not task.must_slice and not task.next
+        return task.cost.most_ms <= most_ms and not (
+            task.must_slice or task.next or task.has_pictures
+        )
 
     def _is_behind(self, task: Task, grant: Grant) -> bool:
         other = grant.task

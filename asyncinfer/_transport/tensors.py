@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._vocabulary.messages import Block, Packed, Part, Pickled
+from .._vocabulary.messages import Block, Packed, Part, Pickled, Tiles
 from .memory import Arena, view
 
 INLINE_BYTES = 16 << 10
@@ -60,8 +60,18 @@ def unpack(packed: Packed, memory: Mapping[int, mmap.mmap]) -> Any:
         return np.ndarray(packed.shape, packed.dtype, bytearray(data))
     if type(data) is Pickled:
         return pickle.loads(data.data)
+    if type(data) is Tiles:
+        return render(
+            packed, view(memory[data.block.segment], data.block, "u1", (data.block.size,))
+        )
     array = shared_array(packed, memory)
     return join(packed, array, lambda: None) if packed.parts else array
+
+
+def render(packed: Packed, data: NDArray[np.uint8]) -> NDArray[Any]:
+    from .._pictures import resizing  # Only those who pass pictures pay for importing Pillow.
+
+    return resizing.render(packed, data)
 
 
 def shared_array(packed: Packed, memory: Mapping[int, mmap.mmap]) -> NDArray[Any]:

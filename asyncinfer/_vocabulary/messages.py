@@ -43,12 +43,47 @@ Part = list[tuple[int, int]]
 """Where in a block a pickle starts and stops, and then each of its large arrays."""
 
 
+class Levels(Compact, frozen=True):
+    """For each of a model's channels, what it gets is `pixel * gain + bias`."""
+
+    gain: tuple[float, ...]
+    bias: tuple[float, ...]
+    pad: tuple[float, ...]
+    colours: tuple[int, ...]
+    """Which of red, green, blue and alpha each is; none for luma."""
+
+
+class Tile(Compact, frozen=True):
+    """One picture: how its pixels are stored, and where they go."""
+
+    offset: int
+    shape: tuple[int, ...]
+    is_planar: bool
+    is_mirrored: bool
+    is_transposed: bool
+    places: tuple[int, ...]
+    """Which stored channel holds red, green, blue and, if any does, alpha."""
+    area: tuple[int, ...]
+    content: tuple[int, ...]
+    levels: Levels
+
+
+class Tiles(Compact, frozen=True):
+    """A batch of pictures, from which the worker makes a tensor."""
+
+    block: Block
+    planes: tuple[int, int, int]
+    """The model's channels, height and width."""
+    is_planar: bool
+    tiles: list[Tile]
+
+
 class Packed(Compact, frozen=True):
     """A value on the wire."""
 
     dtype: str
     shape: tuple[int, ...]
-    data: bytes | Pickled | Block | DeviceBuffer
+    data: bytes | Pickled | Block | DeviceBuffer | Tiles
     parts: tuple[Part, ...] = ()
     """For many strings or a long sequence, which are made a few at a time."""
 

@@ -144,11 +144,19 @@ class Launcher:
         run, now, device = ticket.run, now_ms(), self._place.device
         del self.tickets[run]
         self.record(ticket)
-        if not run.next:
+        if ticket.is_first:
             run.started_ms = ticket.began_ms
+        if ticket.resized_ms:
+            ticket.took_ms += ticket.resized_ms - ticket.began_ms
+            if self._tracer:
+                self._tracer.resized(ticket)
         run.next += sum(step.slices for step in ticket.steps)
         if isinstance(outcome, Exception) and not ticket.computed_ms:
-            began_ms = ticket.steps[-1].ended_ms if ticket.steps else ticket.began_ms
+            began_ms = (
+                ticket.steps[-1].ended_ms
+                if ticket.steps
+                else max(ticket.began_ms, ticket.resized_ms)
+            )
             ticket.took_ms += now - began_ms
             if self._tracer:
                 self._tracer.ran(

@@ -8,7 +8,7 @@ from .._transport import tensors
 from .._transport.memory import Arena
 from .._vocabulary import now_ms
 from .._vocabulary.errors import Error
-from .._vocabulary.messages import Packed, Submit
+from .._vocabulary.messages import Packed, Submit, Tiles
 from .._vocabulary.plan import Shape, Shapes
 from .models import LoadedModel, Program
 from .sessions import Sessions
@@ -46,7 +46,8 @@ class Run(Task):
     def price(self) -> None:
         """Look up its cost and its plan. Both may change until it starts."""
         self.shapes, self.is_priced = self._shapes(), True
-        model = self.model
+        model, feeds = self.model, (packed for job in self.jobs for packed in job.feeds.values())
+        self.has_pictures = any(type(packed.data) is Tiles for packed in feeds)
         self.cost = model.cost(self.shapes)
         if self.cost.most_ms <= self.slice_ms and model.programs and not self.must_slice:
             self.program, self.wants_plan = None, False  # It is a slice as it is.

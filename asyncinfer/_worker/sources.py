@@ -103,6 +103,7 @@ class StreamSource(Source):
         self.waiting: deque[tuple[Submit, float]] = deque()
         """With how long jobs had been held back for frames when each came."""
         self._guesses: deque[Guess] = deque()
+        self._cause = ""
 
     def outputs(self, model: LoadedModel) -> list[str]:
         if not self.routes or model.load.outputs:
@@ -112,21 +113,21 @@ class StreamSource(Source):
     def judge(self, run: Run, outcome: Outcome) -> Outcome:
         if not self._guesses or isinstance(outcome, Error):
             return outcome
-        guess, cause = self._guesses[0], ""
+        guess = self._guesses[0]
         if isinstance(outcome, list):
             shapes = {to: shape_of(run.values[name]) for name, to in self.routes.items()}
             if guess.is_borne_out(shapes):
                 return outcome
         else:
-            cause = f" ({explain(outcome)})"
+            self._cause = self._cause or f" ({explain(outcome)})"
         unset = [name for name in self.routes.values() if name not in self.state]
         optional = {spec.name for spec in self.model.inputs if spec.optional}
         if not guess.open_axes and optional.union(guess.zeros).issuperset(unset):
             return outcome
         kind = _NoZeros if len(self._guesses) > 1 else InputError
         return kind(
-            f"the model does not run on zeros of any likely size for the state {unset}{cause}; "
-            "give its value in the first push"
+            f"the first job fails with zeros of each likely size for the state {unset}"
+            f"{self._cause}; if its own inputs are right, give its value in the first push"
         )
 
     def after(self, run: Run, outcome: Outcome) -> list[Run]:
@@ -145,6 +146,7 @@ class StreamSource(Source):
         job, waited_from_ms = self.waiting.popleft()
         self.run = run = in_place_of or Run(self.model, job)
         self._guesses.clear()
+        self._cause = ""
         if unset := [name for name in self.routes.values() if name not in self.state]:
             shapes = {name: packed.shape for name, packed in job.feeds.items()}
             shapes |= {name: shape_of(value) for name, value in self.state.items()}

@@ -6,18 +6,27 @@ comes out as long as it went in, and the second longer.
 """
 
 import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._vocabulary.limits import MAX_TENSOR_BYTES
 from .._vocabulary.plan import Shape, TensorSpec
 
 _MOST_GUESSES = 16
 
 
+class Zeros(NamedTuple):
+    """The executor makes the array, which may be large."""
+
+    shape: Shape
+    dtype: str
+
+
 class Guess(NamedTuple):
-    zeros: dict[str, Any]
+    zeros: dict[str, Zeros]
     open_axes: list[tuple[str, int]]
 
     def is_borne_out(self, following: Mapping[str, Shape]) -> bool:
@@ -39,7 +48,8 @@ def guesses(
         for label, size in zip(spec.shape or (), given.get(spec.name, ()), strict=False)
     ]
     known: dict[Any, int] = {label: size for label, size in axes if isinstance(label, str)}
-    sizes = dict.fromkeys([*(size for label, size in axes if type(label) is not int), 1])
+    leading = [shape[0] for shape in given.values() if len(shape) > 1][:1]
+    sizes = dict.fromkeys([*leading, 1, *(size for label, size in axes if type(label) is not int)])
     shapes = {spec: spec.shape for spec in specs if spec.name in wanted and _can_be_zeros(spec)}
     # Exporters name each tensor's axes anew, so like axes are known by their place.
     groups = {
@@ -58,8 +68,11 @@ def guesses(
             filled: Any = [
                 chosen.get((spec.name, i), known.get(n, n)) for i, n in enumerate(shape or ())
             ]
-            zeros[spec.name] = np.zeros(filled, spec.dtype)
-        yield Guess(zeros, list(groups))
+            zeros[spec.name] = Zeros(tuple(filled), spec.dtype)
+        largest = max(
+            (math.prod(z.shape) * np.dtype(z.dtype).itemsize for z in zeros.values()), default=0
+        )
+        yield Guess(zeros if largest <= MAX_TENSOR_BYTES else {}, list(groups))
 
 
 def _can_be_zeros(spec: TensorSpec) -> bool:

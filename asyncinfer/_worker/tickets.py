@@ -17,6 +17,7 @@ from .._vocabulary import now_ms
 from .._vocabulary.messages import DeviceBuffer, Packed
 from .._vocabulary.plan import Shape
 from .runs import Run, rows_of
+from .state import Zeros
 
 Results = list[dict[str, Packed]]
 """Each job's outputs, ready to send."""
@@ -48,9 +49,9 @@ class Stretch(NamedTuple):
 class Ticket:
     """The controller may read `steps` as they come, and call `stop` and `abort`."""
 
-    is_stopping = is_aborted = False
+    is_stopping = is_aborted = is_first = False
     feeds_for_planner: dict[str, Any] | None = None
-    began_ms = computed_ms = took_ms = 0.0
+    began_ms = resized_ms = computed_ms = took_ms = 0.0
     steps_seen = 0
 
     def __init__(
@@ -75,8 +76,13 @@ class Ticket:
         """Gives None if slices remain."""
         run, grant, device = self.run, self.grant, self._place.device
         self.began_ms, index = now_ms(), self._first
-        if not index:
+        if not index and not run.values:
+            self.is_first = True
             run.values = feeds(run, self._place.host_memory, device)
+            if run.has_pictures:
+                self.resized_ms = now_ms()
+                if grant.form.sliced or device.is_gpu:
+                    return None  # That has used up the time that was granted.
         # A GPU is handed all its slices at once. On the CPU the clock can be asked after each.
         count, end = grant.slices if device.is_gpu else 1, index + grant.slices
         while True:
@@ -148,7 +154,9 @@ def feeds(run: Run, memory: Mapping[int, mmap.mmap], device: Device | None) -> d
     each = [{name: unpack(name, packed) for name, packed in job.feeds.items()} for job in run.jobs]
     if len(each) > 1:
         return {name: np.concatenate([own[name] for own in each]) for name in each[0]}
-    return each[0] | run.state if run.state else each[0]
+    for name, value in run.state.items():
+        each[0][name] = np.zeros(*value) if type(value) is Zeros else value
+    return each[0]
 
 
 def private_feeds(run: Run, memory: Mapping[int, mmap.mmap]) -> dict[str, Any]:

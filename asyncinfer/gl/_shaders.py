@@ -1,11 +1,12 @@
-"""Capture's passes: resize with an area filter, then lay the pixels out as the tensor is."""
+"""Capture's passes: resize as `_pictures.resizing` does, then lay pixels out as the tensor is."""
 
 import ctypes
-from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
+from .._pictures.recipe import LUMA
 from .._vocabulary.errors import GLError
+from .._vocabulary.messages import Levels
 from . import _enums as E
 from ._api import Api
 from ._state import Borrowed
@@ -18,15 +19,16 @@ void main() { gl_Position = vec4(gl_VertexID == 1 ? 3 : -1, gl_VertexID == 2 ? 3
 _RESIZE = """
 uniform vec4 u[3];
 #define corner u[0].xy
-#define stride u[0].zw
-#define first ivec2(u[1].xy)
-#define last ivec2(u[1].zw)
+#define downwards u[0].z
+#define extent u[1].xy
+#define size u[1].zw
 #define is_srgb (u[2].x > 0.0)
 #define is_grey (u[2].y > 0.0)
+#define block u[2].zw
 out uvec4 words;
 
-vec4 stored(ivec2 at) {
-    vec4 c = decode(texelFetch(source, clamp(at, first, last), 0));
+vec4 stored(vec2 at) {
+    vec4 c = decode(texelFetch(source, ivec2(corner + at * vec2(1, downwards)), 0));
     if (is_srgb) {  // Fetching decoded it, but the model wants what the screen shows.
         vec3 curve = 1.055 * pow(c.rgb, vec3(1.0 / 2.4)) - 0.055;
         c.rgb = mix(curve, 12.92 * c.rgb, lessThan(c.rgb, vec3(0.0031308)));
@@ -35,18 +37,20 @@ vec4 stored(ivec2 at) {
 }
 
 void main() {
-    // A box as large as the pixel's footprint. At its least, one texel, that is bilinear.
-    vec2 box = max(abs(stride), 1.0);
-    vec2 low = corner + gl_FragCoord.xy * stride - box / 2.0, high = low + box;
-    // A texel that only rounding brings into the box is left out: it might not be finite.
-    vec2 from = floor(low + 1.0 / 512.0), to = high - 1.0 / 512.0;
+    // These are counted in blocks of texels, of which the last may be short.
+    vec2 stride = extent / block / size, reach = max(stride, 1.0);
+    vec2 centre = gl_FragCoord.xy * stride - 0.5;
+    // A block that only rounding brings within reach is left out: it might not be finite.
+    vec2 from = max(floor(centre - reach + 1.0 / 512.0) + 1.0, 0.0) * block;
+    vec2 to = min(ceil(centre + reach - 1.0 / 512.0) * block, extent);
     vec4 sum = vec4(0);
     float area = 0.0;
     for (float y = from.y; y < to.y; y++) {
-        float tall = min(y + 1.0, high.y) - max(y, low.y);
         for (float x = from.x; x < to.x; x++) {
-            float weight = tall * (min(x + 1.0, high.x) - max(x, low.x));
-            sum += weight * stored(ivec2(x, y));
+            vec2 index = floor((vec2(x, y) + 0.5) / block);
+            vec2 share = (1.0 - abs(index - centre) / reach) / min(block, extent - index * block);
+            float weight = share.x * share.y;
+            sum += weight * stored(vec2(x, y));
             area += weight;
         }
     }
@@ -98,17 +102,18 @@ void main() {
 """
 
 
-def pack_colours(
-    padding: NDArray[Any],
-    weights: NDArray[Any],
-    gain: NDArray[Any],
-    bias: NDArray[Any],
-    *,
-    as_bytes: bool,
-) -> list[float]:
-    """PACK's uniforms from u[1] on. Row i of `weights` mixes channel i out of RGBA."""
-    rows: list[Any] = [padding, bias, (as_bytes, 0, 0, 0), *(weights * gain[:, None] * 255)]
-    return [float(number) for row in rows for number in row]
+def pack_colours(levels: Levels, *, as_bytes: bool) -> list[float]:
+    """PACK's uniforms from u[1] on. Bytes are left as pixels, and floats normalised."""
+    count = len(levels.gain)
+    padding, bias, weights = np.zeros(4), np.zeros(4), np.zeros((4, 4))
+    padding[list(levels.colours or range(3))] = np.divide(levels.pad, 255)
+    weights[:count] = 255 * (
+        np.eye(4)[list(levels.colours)] if levels.colours else np.array([*LUMA, 0])
+    )
+    if not as_bytes:
+        weights[:count] *= np.array(levels.gain)[:, None]
+        bias[:count] = levels.bias
+    return list(map(float, np.vstack([padding, bias, (as_bytes, 0, 0, 0), weights]).ravel()))
 
 
 class Pass:

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .._pictures.fitting import Rectangle
 from .._vocabulary.errors import GLError, UsageError
 from . import _enums as E
 from ._api import Api, lost
@@ -16,16 +17,6 @@ class Format(NamedTuple):
     internal: int
     layout: int
     type: int
-
-
-class Rectangle(NamedTuple):
-    x: int
-    y: int
-    width: int
-    height: int
-
-    def flipped(self, source_height: int) -> "Rectangle":
-        return Rectangle(self.x, source_height - self.y - self.height, self.width, self.height)
 
 
 RGBA8 = Format(E.RGBA8, E.RGBA, E.UNSIGNED_BYTE)

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._host.graphics import Job, RuntimePort, Stream, StreamPort, output_of
+from .._pictures.fitting import Layout
 from .._vocabulary import now_ms
 from .._vocabulary.errors import UsageError
 from . import _enums as E
 from ._cuda import Bridge, Lease
-from ._fitting import Layout
 from ._ring import INLINE_BYTES, Ring, Slot
 from ._source import Format, allocate
 from ._state import Borrowed

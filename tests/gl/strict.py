@@ -60,6 +60,8 @@ class StrictDriver:
         assert buffer not in self._unfenced and (not work or work.has_ended), "stall: buffer in use"
 
     def _ReadPixels(self, real, x, y, width, height, layout, kind, offset):
+        if offset:  # It goes on with a transfer that has just begun.
+            self._unfenced.remove(self._bound(GL.GL_PIXEL_PACK_BUFFER_BINDING))
         self._use(GL.GL_PIXEL_PACK_BUFFER_BINDING)
         self.bytes_read += width * height * (4 if kind == GL.GL_UNSIGNED_BYTE else 16)
         real(x, y, width, height, layout, kind, offset)

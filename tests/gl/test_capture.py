@@ -6,7 +6,7 @@ from OpenGL import GL
 import asyncinfer
 from asyncinfer.gl import Capture, Readback
 
-from ..helpers import FOREVER, build, echo, until
+from ..helpers import FOREVER, build, echo, stopped, until
 from .scenery import blank, fill, make_awkward, noise, show, texture_of
 
 
@@ -209,3 +209,48 @@ def test_a_spawned_coroutine_reads_the_drawn_frame(host):
                 task = runtime.spawn(look)
                 until(frame)
     assert levels == [200] * 8
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_capture_and_a_picture_agree_to_rounding(grab, load, seed):
+    dice, fit = np.random.default_rng(seed), ("stretch", "letterbox", "crop")[seed % 3]
+    (width, height), size = dice.integers(20, 400, 2).tolist(), dice.integers(5, 90, 2).tolist()
+    image, channels = noise(width, height, seed), (3, 1, 4, 3)[seed % 4]
+    region = 3, 5, width - 9, height - 6
+    options = {"fit": fit, "scale": 2, "mean": 7, "pad": np.arange(channels) * 50 + 9, "size": size}
+    options |= {"channels": ("rgb", "bgr")[seed // 12], "layout": "nchw"}
+    kind, source = f"float[1, {channels}, H, W]", {"size": (width, height), "region": region}
+    captured = grab(kind, source | {"texture": texture_of(image)}, **options)
+    given = load(echo(kind)).submit(asyncinfer.Picture(image, region=region, **options))
+    assert np.abs(given.wait() - captured.result()).max() <= 2 * 2
+    assert np.array_equal(given.to_source([1, 2, 3, 4]), captured.to_source([1, 2, 3, 4]))
+
+
+def test_the_source_can_be_kept_whole(grab):
+    show(image := noise(50, 40))
+    source = {"size": (50, 40), "region": (7, 3, 21, 13)}
+    with pytest.raises(asyncinfer.UsageError, match="keep_source"):
+        _ = grab("uint8[1, 13, 21, 4]", source).source
+    make_awkward()
+    job = grab("uint8[1, 13, 21, 4]", source, keep_source=True)
+    assert np.array_equal(job.source, image) and np.array_equal(job.result()[0], image[3:16, 7:28])
+
+
+def test_awaited_captures_are_not_dropped_in_favour_of_each_other(shared_runtime, load):
+    async def grab(x):
+        results[x] = (await capture.infer(size=(42, 6), region=(x, 0, 6, 6))).result()[0]
+
+    async def main():
+        async with trio.open_nursery() as nursery:
+            with stopped(shared_runtime):
+                for x in range(0, 42, 6):
+                    nursery.start_soon(grab, x)
+                while shared_runtime.statistics().pending < 7:
+                    await trio.sleep(0.001)
+
+    show(image := noise(42, 6))
+    model, results = load(echo("uint8[1, 6, 6, 4]")), {}
+    model.wait_ready()
+    with Capture(model.stream(), fit="stretch", scale=1) as capture:
+        trio.run(main)
+    assert np.array_equal(np.hstack([results[x] for x in range(0, 42, 6)]), image)

@@ -41,15 +41,13 @@ def make_source(name, width, height, dice):
 
 
 def coverage(start, stop, source, target):
-    """How much each source pixel counts in each target pixel. Edges are repeated."""
-    stride = (stop - start) / target
-    centres, box = start + (np.arange(target)[:, None] + 0.5) * stride, max(stride, 1)
-    edges = np.r_[-np.inf, np.arange(start + 1, stop), np.inf].clip(
-        centres - box / 2, centres + box / 2
-    )
+    """How much each source pixel counts in each target pixel: bilinear, over means of blocks."""
+    block = max(1, (stop - start) // target)
+    blocks, stride = np.arange(stop - start) // block, (stop - start) / block / target
+    distances = np.abs(blocks + 0.5 - (np.arange(target)[:, None] + 0.5) * stride) / max(stride, 1)
     weights = np.zeros((target, source))
-    weights[:, start:stop] = np.diff(edges) / box
-    return weights
+    weights[:, start:stop] = (1 - distances).clip(0) / np.bincount(blocks)[blocks]
+    return weights / weights.sum(1, keepdims=True)
 
 
 def resized(rgba, region, size):

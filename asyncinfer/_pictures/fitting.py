@@ -1,21 +1,29 @@
-"""The arithmetic of a capture: what the model's image input is, and how a source fits into it."""
+"""What a model's image input is, where a source lands in it, and the way back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import combinations
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._vocabulary.errors import UsageError
 from .._vocabulary.plan import Shape, TensorSpec
-from ._source import Rectangle
 
 Fit = Literal["stretch", "letterbox", "crop"]
 Layout = Literal["nchw", "nhwc"]
 
 CHANNEL_COUNTS = 1, 3, 4
+
+
+class Rectangle(NamedTuple):
+    x: int
+    y: int
+    width: int
+    height: int
+
+    def flipped(self, source_height: int) -> "Rectangle":
+        return Rectangle(self.x, source_height - self.y - self.height, self.width, self.height)
 
 
 class ImageInput(NamedTuple):
@@ -26,6 +34,10 @@ class ImageInput(NamedTuple):
     height: int
     channels: int
     is_planar: bool
+
+    @property
+    def planes(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
 
     @classmethod
     def read(
@@ -40,11 +52,28 @@ class ImageInput(NamedTuple):
             found = [spec for spec in images if len(spec.shape or ()) in (3, 4)] or images
         else:
             found = [spec for spec in specs if spec.name == name]
-        if len(found) != 1 or len(found[0].shape or ()) < 2:
+        if len(found) != 1:
             listing = ", ".join(map(str, specs))
             raise UsageError(f"name one image with input=; the model takes {listing}")
-        spec = found[0]
-        sizes = [size if isinstance(size, int) else None for size in spec.shape or ()]
+        return cls.of(found[0], size, layout, 1)
+
+    @classmethod
+    def of(
+        cls, spec: TensorSpec, size: Sequence[int] | None, layout: Layout | None, count: int
+    ) -> "ImageInput":
+        """For a batch of `count` images."""
+        declared = (None,) * 4 if spec.shape is None else spec.shape
+        sizes = [size if isinstance(size, int) else None for size in declared]
+        is_numeric = (
+            spec.type.startswith("tensor")
+            and np.dtype(np.sctypeDict.get(spec.dtype, str)).kind in "fiu"
+        )
+        if len(sizes) < 2 or not is_numeric:
+            raise UsageError(f"{spec} is no image")
+        if count > 1:
+            if len(sizes) < 4 or sizes[0] not in (count, None):
+                raise UsageError(f"{spec} cannot take a batch of {count}; give them one at a time")
+            sizes[0] = None
         if is_plane := len(sizes) == 2:
             sizes, layout = [1, *sizes], "nchw"
         axes = _image_axes(spec, sizes)
@@ -65,7 +94,7 @@ class ImageInput(NamedTuple):
         if channels not in CHANNEL_COUNTS:
             raise UsageError(f"{spec} is not one image of 1, 3 or 4 channels")
         own = (channels, height, width) if is_planar else (height, width, channels)
-        filled = dict(zip(axes, own, strict=True))
+        filled = {0: count} | dict(zip(axes, own, strict=True))
         shape = tuple(filled.get(axis, 1) for axis in range(is_plane, len(sizes)))
         return cls(spec.name, np.dtype(spec.dtype), shape, width, height, channels, is_planar)
 
@@ -79,35 +108,45 @@ def _image_axes(spec: TensorSpec, sizes: list[int | None]) -> tuple[int, ...]:
     raise UsageError(f"{spec} is not one image of 1, 3 or 4 channels")
 
 
-@dataclass
-class Placement:
+def planes_of(image: NDArray[Any], shape: tuple[int, int, int], is_planar: bool) -> NDArray[Any]:
+    """One image of a tensor as channels, height and width, however it is laid out."""
+    return image.reshape(shape) if is_planar else image.reshape(*shape[1:], -1).transpose(2, 0, 1)
+
+
+class Placement(NamedTuple):
     """Where a source lands in the model's image. Everything is counted from the top left."""
 
+    area: Rectangle
+    """The source pixels that are shown."""
     content: Rectangle
-    """The model pixels that show the source; the rest is padding."""
-    corner: tuple[float, float]
-    stride: tuple[float, float]
-    """Surface pixels per model pixel."""
-    frame: int | None = None
-    gpu_wait_ms: float = 0.0
+    """The model pixels that show them; the rest is padding."""
 
     @classmethod
     def fit(cls, region: Rectangle, image: ImageInput, fit: Fit) -> "Placement":
-        x, y, wide, tall = map(float, region)
-        width, height = image.width, image.height
+        (x, y, wide, tall), width, height = region, image.width, image.height
         if fit == "letterbox":
             stride = max(wide / width, tall / height)
             width, height = max(1, round(wide / stride)), max(1, round(tall / stride))
         elif fit == "crop":
             stride = min(wide / width, tall / height)
-            x, y = x + (wide - width * stride) / 2, y + (tall - height * stride) / 2
-            wide, tall = width * stride, height * stride
-        content = Rectangle((image.width - width) // 2, (image.height - height) // 2, width, height)
-        return cls(content, (x, y), (wide / width, tall / height))
+            kept = max(1, round(width * stride)), max(1, round(height * stride))
+            region = Rectangle(x + (wide - kept[0]) // 2, y + (tall - kept[1]) // 2, *kept)
+        left, top = (image.width - width) // 2, (image.height - height) // 2
+        return cls(region, Rectangle(left, top, width, height))
 
-    def to_source(self, coordinates: ArrayLike) -> NDArray[np.float64]:
-        points = np.asarray(coordinates, np.float64)
-        if not points.ndim or points.shape[-1] % 2:
-            raise UsageError(f"the last axis must hold x, y pairs, but the shape is {points.shape}")
-        pairs = (points.reshape(-1, 2) - self.content[:2]) * self.stride + self.corner
-        return np.asarray(pairs.reshape(points.shape), np.float64)
+
+def to_source(placements: Sequence[Placement], coordinates: ArrayLike) -> NDArray[np.float64]:
+    """With several placements, the first axis of `coordinates` runs over them."""
+    points, count = np.asarray(coordinates, np.float64), len(placements)
+    if not points.size and count == 1:
+        return points
+    if not points.ndim or points.shape[-1] % 2:
+        raise UsageError(f"the last axis must hold x, y pairs, but the shape is {points.shape}")
+    if count > 1 and (points.ndim < 2 or len(points) != count):
+        raise UsageError(
+            f"the first axis must run over {count} pictures, but the shape is {points.shape}"
+        )
+    areas, contents = np.array(placements, np.float64).transpose(1, 0, 2)[:, :, None]
+    pairs = points.reshape(count, points.size // count // 2, 2) - contents[..., :2]
+    pairs = pairs * areas[..., 2:] / contents[..., 2:] + areas[..., :2]
+    return np.asarray(pairs.reshape(points.shape), np.float64)

@@ -1,0 +1,162 @@
+"""A camera frame, a screenshot or a crop of one, as a model's input."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .._vocabulary.errors import InputError, UsageError
+from .._vocabulary.messages import Block, Levels, Packed, Tile, Tiles
+from .._vocabulary.plan import TensorSpec
+from . import pixels as reading
+from .fitting import Fit, ImageInput, Layout, Placement, Rectangle
+from .recipe import Order, Recipe, one_of, places_of, recipe_of
+
+_ORDERS = get_args(Order)
+
+
+class Picture:
+    """Pixels and how to fit them to a model. It goes wherever an input array goes.
+
+    A list of pictures is a batch. Making one copies nothing: the call that takes it copies the
+    region, and the worker does the rest. The model gets `(pixel * scale - mean) / std`, in the
+    size, layout and type that it declares, and `Job.to_source` maps its coordinates back.
+
+    Args:
+        pixels: uint8, height by width, with 1, 3 or 4 channels: an array of any strides, a PIL
+            image, a pygame surface or view, or a DLPack tensor.
+        fit: "stretch", "letterbox" (bars of `pad`, a pixel value) or "crop" (keep the centre).
+        order: How `pixels` store their colours. OpenCV's are "bgr".
+        channels: The model's order of colours. A model of one channel gets luma.
+        mean: One number or one per channel, in the model's order; `std` and `pad` likewise.
+        region: x, y, width and height, from the top left. Its edges are rounded to pixels.
+        size: The model's width and height, if it leaves them open. `layout` likewise.
+    """
+
+    __slots__ = ("_order", "_pixels", "_recipe", "_region")
+
+    def __init__(
+        self,
+        pixels: Any,
+        *,
+        fit: Fit,
+        scale: ArrayLike,
+        order: Order = "rgb",
+        channels: Order = "rgb",
+        mean: ArrayLike = 0,
+        std: ArrayLike = 1,
+        pad: ArrayLike = 0,
+        region: ArrayLike | None = None,
+        size: Sequence[int] | None = None,
+        layout: Layout | None = None,
+    ) -> None:
+        one_of("order", order, _ORDERS)
+        self._recipe = recipe_of(fit, scale, mean, std, pad, channels, size, layout)
+        self._pixels, self._order = pixels, order
+        self._region = _within(region, *reading.size_of(pixels))
+
+    def __repr__(self) -> str:
+        return f"<asyncinfer.Picture of {tuple(self._region)}, fit={self._recipe.fit!r}>"
+
+    @property
+    def nbytes(self) -> int:
+        """What a job holds of it, at the most."""
+        return 4 * self._region.width * self._region.height
+
+
+class _Copy(NamedTuple):
+    recipe: Recipe
+    region: Rectangle
+    offset: int
+    stored: reading.Stored
+    """Without its data, which is the caller's."""
+    places: tuple[int, ...]
+
+
+class Copied:
+    """The pixels of one input's pictures, in one block that `owner` keeps."""
+
+    def __init__(
+        self,
+        pictures: Sequence[Picture],
+        allocate: Callable[[int], tuple[Block, NDArray[np.uint8]]],
+    ) -> None:
+        if not all(isinstance(picture, Picture) for picture in pictures):
+            raise InputError("a batch is all pictures, or has none")
+        rows = [reading.rows_in(picture._pixels, picture._region) for picture in pictures]
+        sources = list(map(reading.as_stored, rows))
+        sizes = [math.prod(stored.shape) for stored in sources]
+        self._block, self.owner = allocate(sum(sizes))
+        self._copies: list[_Copy] = []
+        offset = 0
+        for picture, view, stored, size in zip(pictures, rows, sources, sizes, strict=True):
+            reading.copy(stored, self.owner[offset : offset + size])
+            places = _places(picture._order, view.shape[2], stored.is_reversed)
+            bare = reading.Stored(_NO_DATA, *stored[1:])
+            self._copies.append(_Copy(picture._recipe, picture._region, offset, bare, places))
+            offset += size
+
+    def fitted_to(self, spec: TensorSpec) -> tuple[Packed, list[Placement]]:
+        tiles, placements, first, recipe = [], [], None, None
+        for copy in self._copies:
+            if copy.recipe is not recipe:
+                image, levels = _target(spec, recipe := copy.recipe, len(self._copies))
+                if image != (first := first or image):
+                    raise InputError(f"the pictures for {spec} differ in their size= or layout=")
+            placements.append(placement := Placement.fit(copy.region, image, recipe.fit))
+            (x, y, *size), stored = placement.area, copy.stored
+            area = x - copy.region.x, y - copy.region.y, *size
+            flags = stored.is_planar, stored.is_mirrored, stored.is_transposed
+            tiles.append(
+                Tile(
+                    copy.offset, stored.shape, *flags, copy.places, area, placement.content, levels
+                )
+            )
+        data = Tiles(self._block, image.planes, image.is_planar, tiles)
+        return Packed(image.dtype.str, image.shape, data), placements
+
+
+_NO_DATA = np.empty(0, np.uint8)
+
+
+def as_batch(value: Any) -> Sequence[Picture] | None:
+    if isinstance(value, Picture):
+        return [value]
+    is_batch = isinstance(value, list | tuple) and value and isinstance(value[0], Picture)
+    return value if is_batch else None
+
+
+@functools.lru_cache(256)
+def _target(spec: TensorSpec, recipe: Recipe, count: int) -> tuple[ImageInput, Levels]:
+    try:
+        image = ImageInput.of(spec, recipe.size, recipe.layout, count)
+        return image, recipe.levels(image.channels)
+    except UsageError as error:
+        raise InputError(*error.args) from None
+
+
+@functools.cache
+def _places(order: str, channels: int, is_reversed: bool) -> tuple[int, ...]:
+    """Which stored channel holds red, green, blue and, if any does, alpha."""
+    places = places_of(order)[:channels] if channels > 1 else (0, 0, 0)
+    return tuple(channels - 1 - place for place in places) if is_reversed else places
+
+
+def _within(region: Any, width: int, height: int) -> Rectangle:
+    if region is None:
+        return Rectangle(0, 0, width, height)
+    try:
+        x, y, wide, tall = region.tolist() if type(region) is np.ndarray else region
+        left, top, right, bottom = round(x), round(y), round(x + wide), round(y + tall)
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"region is (x, y, width, height), in pixels, not {region!r}") from None
+    if not (0 <= left < right <= width and 0 <= top < bottom <= height):
+        problem = "has no pixels of" if left >= right or top >= bottom else "reaches outside"
+        raise InputError(
+            f"the region (x, y, width, height) = {(left, top, right - left, bottom - top)} "
+            f"{problem} a picture of {width}x{height}"
+        )
+    return Rectangle(left, top, right - left, bottom - top)

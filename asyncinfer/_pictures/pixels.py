@@ -1,0 +1,136 @@
+"""Seeing what callers hold as rows of pixels, and copying them in the order of their memory."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from .._vocabulary.errors import InputError
+from .fitting import CHANNEL_COUNTS, Rectangle
+
+Bytes = NDArray[np.uint8]
+
+
+class Stored(NamedTuple):
+    """Pixels as they lie in memory, and how to get from there to the picture."""
+
+    data: Bytes
+    shape: tuple[int, ...]
+    """Of the copy. It may have a fourth channel that is mere filling."""
+    is_planar: bool = False
+    is_mirrored: bool = False
+    is_transposed: bool = False
+    is_reversed: bool = False
+    """Its channels are in the opposite order."""
+
+
+def is_from(library: str, value: Any) -> bool:
+    return library in sys.modules and any(
+        kind.__module__.partition(".")[0] == library for kind in type(value).__mro__
+    )
+
+
+def size_of(pixels: Any) -> tuple[int, int]:
+    """Raises if it is no picture."""
+    if type(pixels) is not np.ndarray and is_from("PIL", pixels):
+        if pixels.mode == "F" or pixels.mode.startswith("I"):
+            raise _not_bytes(f"a PIL image of mode {pixels.mode}")
+        return int(pixels.width), int(pixels.height)
+    height, width, _ = _as_rows(pixels).shape
+    return width, height
+
+
+def rows_in(pixels: Any, region: Rectangle) -> Bytes:
+    """Height, width and channels. It is a view wherever the pixels allow one."""
+    x, y, width, height = region
+    if type(pixels) is not np.ndarray and is_from("PIL", pixels):
+        part = (
+            pixels if (width, height) == pixels.size else pixels.crop((x, y, x + width, y + height))
+        )
+        if part.mode not in ("L", "RGB", "RGBA"):
+            part = part.convert("RGBA" if part.has_transparency_data else "RGB")
+        return np.asarray(part).reshape(height, width, -1)
+    return _as_rows(pixels)[y : y + height, x : x + width]
+
+
+def as_stored(rows: Bytes) -> Stored:
+    """numpy copies some thirty times as fast along whole rows as from pixel to pixel."""
+    (down, across, step), channels = rows.strides, rows.shape[2]
+    if across == channels and step == 1:
+        return Stored(rows, rows.shape)
+    if is_transposed := abs(down) < abs(across):
+        rows, across = rows.swapaxes(0, 1), down
+    if is_mirrored := across < 0:
+        rows, across = rows[:, ::-1], -across
+    if channels > 1 and abs(step) > across:
+        planes = rows.transpose(2, 0, 1)
+        return Stored(planes, planes.shape, True, is_mirrored, is_transposed)
+    if is_reversed := step < 0:
+        rows, step = rows[..., ::-1], -step
+    shape = rows.shape
+    if (channels, across, step) == (3, 4, 1):  # The byte after the last pixel may not be there.
+        height, width, _ = shape
+        shape, rows = (
+            (height, width, 4),
+            as_strided(rows, (height, 4 * width - 1), (rows.strides[0], 1)),
+        )
+    return Stored(rows, shape, False, is_mirrored, is_transposed, is_reversed)
+
+
+def copy(stored: Stored, target: Bytes) -> None:
+    """`target` is flat, and of the copy's size."""
+    if (data := stored.data).ndim == 3:
+        target.reshape(stored.shape)[...] = data
+    else:
+        target.reshape(len(data), -1)[:, :-1] = data
+
+
+def _as_rows(pixels: Any) -> Bytes:
+    array = pixels if type(pixels) is np.ndarray else _as_array(pixels)
+    if array.dtype != np.uint8:
+        raise _not_bytes(array.dtype.name if array.dtype.kind != "O" else type(pixels).__name__)
+    if array.ndim == 2:
+        array = array[..., None]
+    elif array.ndim == 3 and array.shape[2] not in CHANNEL_COUNTS and len(array) in CHANNEL_COUNTS:
+        array = array.transpose(1, 2, 0)
+    if array.ndim != 3 or array.shape[2] not in CHANNEL_COUNTS or not array.size:
+        batch = "; a batch is a list of pictures" * (array.ndim == 4)
+        raise InputError(
+            f"a picture is height by width, with 1, 3 or 4 channels, not {array.shape}{batch}"
+        )
+    # pygame's views have x first, unless the caller has turned them already.
+    if abs(array.strides[0]) < abs(array.strides[1]) and _is_pygames(array):
+        return array.swapaxes(0, 1)
+    return array
+
+
+def _as_array(pixels: Any) -> NDArray[Any]:
+    try:
+        if is_from("pygame", pixels) and hasattr(pixels, "get_view"):
+            if pixels.get_bytesize() > 2:
+                return np.asarray(pixels.get_view("3"))
+            colours = sys.modules["pygame"].image.tobytes(pixels, "RGB")
+            return np.frombuffer(colours, np.uint8).reshape(pixels.get_height(), -1, 3)
+        if hasattr(pixels, "__dlpack__") and not isinstance(pixels, np.ndarray):
+            return np.from_dlpack(pixels)
+        return np.asarray(pixels)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise InputError(
+            f"the pixels of a {type(pixels).__name__} cannot be read from this process's memory: "
+            f"{error}"
+        ) from None
+
+
+def _is_pygames(owner: Any) -> bool:
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return is_from("pygame", owner)
+
+
+def _not_bytes(what: str) -> InputError:
+    return InputError(
+        f"a picture's pixels are uint8, from 0 to 255, and not {what}, whose range cannot be "
+        "known; convert them, as with (pixels * 255).round().astype(np.uint8) for 0 to 1"
+    )

@@ -1,0 +1,124 @@
+"""What a model wants done to pixels: the options that `Picture` and `Capture` share."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._vocabulary.errors import UsageError
+from .._vocabulary.messages import Levels
+from .fitting import Fit, Layout, Rectangle
+
+Order = Literal["rgb", "bgr"]
+LUMA = 0.299, 0.587, 0.114
+
+
+class Recipe(NamedTuple):
+    """The model gets `(pixel * scale - mean) / std`, where a pixel runs from 0 to 255."""
+
+    fit: Fit
+    scale: tuple[float, ...]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    pad: tuple[float, ...]
+    channels: Order
+    size: tuple[int, int] | None
+    layout: Layout | None
+
+    def levels(self, count: int) -> Levels:
+        """For a model of so many channels."""
+
+        def each(name: str) -> NDArray[np.float64]:
+            if len(numbers := getattr(self, name)) not in (1, count):
+                raise UsageError(f"{name} has {len(numbers)} values, for {count} channels")
+            return np.resize(numbers, count)
+
+        scale, mean, std, pad = map(each, ("scale", "mean", "std", "pad"))
+        gain, bias, bars = (tuple(numbers.tolist()) for numbers in (scale / std, -mean / std, pad))
+        return Levels(gain, bias, bars, places_of(self.channels)[:count] if count > 1 else ())
+
+
+def recipe_of(*options: Any) -> Recipe:
+    """Takes them in the order of a recipe's fields, as a caller wrote them."""
+    try:
+        return _remembered(*options)
+    except TypeError:  # Lists and arrays cannot be looked up.
+        return _checked(*options)
+
+
+def places_of(order: str) -> tuple[int, ...]:
+    """Where red, green, blue and alpha are; and equally, which of those each place holds."""
+    return (2, 1, 0, 3) if order == "bgr" else (0, 1, 2, 3)
+
+
+def one_of(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
+    if not isinstance(value, str | None) or value not in allowed:
+        raise UsageError(f"{name} must be one of {allowed}, not {value!r}")
+
+
+def normalise(
+    pixels: Sequence[NDArray[Any]], content: Rectangle, levels: Levels, planes: NDArray[Any]
+) -> None:
+    """Fill the planes of a model's input from one of pixels each, with bars around `content`."""
+    x, y, width, height = content
+    for plane, read, gain, bias, pad in zip(
+        planes, pixels, levels.gain, levels.bias, levels.pad, strict=True
+    ):
+        for bar in (plane[:y], plane[y + height :], plane[:, :x], plane[:, x + width :]):
+            if bar.size:
+                bar[...] = cast(np.array(pad * gain + bias), plane.dtype)
+        inside = plane[y : y + height, x : x + width]
+        if plane.dtype == np.float32:  # Several times as fast as looking levels up.
+            np.multiply(read, np.float32(gain), inside)
+            if bias:
+                inside += np.float32(bias)
+        elif read.dtype == np.uint8:
+            inside[...] = cast(np.arange(256) * gain + bias, plane.dtype)[read]
+        else:
+            inside[...] = cast(read * gain + bias, plane.dtype)
+
+
+def cast(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.nextafter(np.iinfo(dtype).max + 1.0, 0)
+        values = np.rint(np.nan_to_num(values.astype(np.float64))).clip(low, high)
+    with np.errstate(over="ignore"):
+        return values.astype(dtype, copy=False)
+
+
+def _checked(
+    fit: Any, scale: Any, mean: Any, std: Any, pad: Any, channels: Any, size: Any, layout: Any
+) -> Recipe:
+    one_of("fit", fit, get_args(Fit))
+    one_of("channels", channels, get_args(Order))
+    one_of("layout", layout, (None, *get_args(Layout)))
+    scale, mean = _numbers("scale", scale), _numbers("mean", mean)
+    if not all(spread := _numbers("std", std)):
+        raise UsageError(f"std must not be 0, but is {std!r}")
+    size = None if size is None else _size(size)
+    return Recipe(fit, scale, mean, spread, _numbers("pad", pad), channels, size, layout)
+
+
+_remembered = functools.lru_cache(64)(_checked)
+
+
+def _numbers(name: str, value: Any) -> tuple[float, ...]:
+    numbers = np.asarray(value, object).ravel()
+    if not all(isinstance(number, Real) and math.isfinite(number) for number in numbers):
+        raise UsageError(f"{name} must be a number, or one for each channel, not {value!r}")
+    return tuple(map(float, numbers))
+
+
+def _size(size: Any) -> tuple[int, int]:
+    try:
+        width, height = map(operator.index, size)
+        if min(width, height) > 0:
+            return width, height
+    except (TypeError, ValueError):
+        pass
+    raise UsageError(f"size must be the model's (width, height), in whole pixels, not {size!r}")

@@ -1,0 +1,174 @@
+import numpy as np
+import pygame
+import pytest
+from PIL import Image
+
+import asyncinfer
+from asyncinfer import Picture
+
+from .helpers import assert_identical, beside_frames, build, echo, stopped, until
+
+RGBA = np.random.default_rng(0).integers(0, 256, (90, 130, 4), np.uint8)
+RGB = RGBA[..., :3].copy()
+PLAIN = {"fit": "stretch", "scale": 1}
+
+
+def by_pillow(pixels, size):
+    image = Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR, reducing_gap=1)
+    return np.float32(image).transpose(2, 0, 1)[None]
+
+
+def surface(depth):
+    made = pygame.Surface((130, 90), depth=depth)
+    pygame.surfarray.blit_array(made, RGB.swapaxes(0, 1))
+    return made
+
+
+class OnlyDlpack:
+    def __dlpack__(self, **options):
+        return RGB.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return RGB.__dlpack_device__()
+
+
+FORMS = {
+    "RGB": lambda: RGB,
+    "RGBA": lambda: RGBA,
+    "RGBA less alpha": lambda: RGBA[..., :3],
+    "ARGB less alpha": lambda: np.roll(RGBA, 1, 2)[..., 1:],
+    "BGR": lambda: RGB[..., ::-1].copy(),
+    "BGRA": lambda: RGBA[..., [2, 1, 0, 3]].copy(),
+    "BGR, as a view": lambda: RGB[..., ::-1],
+    "turned back from BGR": lambda: RGB[..., ::-1].copy()[..., ::-1],
+    "upside down": lambda: RGB[::-1].copy()[::-1],
+    "mirrored": lambda: RGB[:, ::-1].copy()[:, ::-1],
+    "rotated": lambda: np.rot90(np.rot90(RGB).copy(), -1),
+    "rotated the other way": lambda: np.rot90(np.rot90(RGBA, -1).copy())[..., :3],
+    "every other pixel": lambda: RGB.repeat(2, 1)[:, ::2],
+    "Fortran": lambda: np.asfortranarray(RGB),
+    "channels first": lambda: RGB.transpose(2, 0, 1).copy(),
+    "memoryview": lambda: memoryview(RGB),
+    "DLPack": OnlyDlpack,
+    "PIL": lambda: Image.fromarray(RGB),
+    "PIL with alpha": lambda: Image.fromarray(RGBA),
+    "pygame surface": lambda: surface(32),
+    "pygame surface of 24 bits": lambda: surface(24),
+    "pygame view": lambda: surface(32).get_view("3"),
+    "pygame pixels3d": lambda: pygame.surfarray.pixels3d(surface(32)),
+    "pygame pixels3d, turned": lambda: pygame.surfarray.pixels3d(surface(24)).swapaxes(0, 1),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_of_a_picture_gives_what_pillow_does(load, name):
+    model, order = load(echo("float[1, 3, 25, 37]")), "bgr" if name.startswith("BGR") else "rgb"
+    for region, part in ((None, RGB), ((11, 7, 101, 60), RGB[7:67, 11:112])):  # While it loads too.
+        job = model.submit(Picture(FORMS[name](), order=order, region=region, **PLAIN))
+        assert_identical(job.wait(), by_pillow(part, (37, 25)))
+        assert_identical(job.inputs["x"], job.result())
+
+
+@pytest.mark.parametrize(
+    "kind", ["float[1, 3, 40, 40]", "float16[N, 40, 40, 3]", "int32[3, 40, 40]"]
+)
+def test_letterboxing_and_normalising(load, kind):
+    mean, std, pad = np.array([1, 2, 3]), [0.5, 1, 2], (10, 20, 30)
+    picture = Picture(RGB, fit="letterbox", scale=2, mean=mean, std=std, pad=pad, channels="bgr")
+    job, expected = load(echo(kind)).submit(picture), np.full((40, 40, 3), pad, np.float32)
+    expected[6:34] = by_pillow(RGB, (40, 28))[0, ::-1].transpose(1, 2, 0)
+    actual = job.wait().squeeze()
+    actual = actual if "N" in kind else actual.transpose(1, 2, 0)
+    assert np.abs(actual - (expected * 2 - mean) / std).max() <= (0 if "1, 3" in kind else 0.5)
+    assert job.to_source([[0, 6, 40, 34]]).tolist() == [[0, 0, 130, 90]]
+
+
+def test_grey_alpha_and_palettes(load):
+    def given(channels, pixels):
+        return load(echo(f"uint8[90, 130, {channels}]")).submit(Picture(pixels, **PLAIN)).wait()
+
+    grey, palette = RGB[..., 0], Image.fromarray(RGB).quantize()
+    assert np.abs(given(1, RGB)[..., 0] - RGB @ [0.299, 0.587, 0.114]).max() <= 0.51
+    assert_identical(given(1, grey), grey[..., None])
+    assert_identical(given(3, grey), grey[..., None].repeat(3, 2))
+    assert_identical(given(4, RGBA), RGBA)
+    assert (given(4, RGBA[..., :3])[..., 3] == 255).all()
+    assert_identical(given(3, palette), np.asarray(palette.convert("RGB")))
+
+
+def test_a_large_reduction_does_not_alias(load):
+    stripes = np.zeros((2160, 3840), np.uint8)
+    stripes[:, ::3] = 240
+    result = load(echo("float[1, 1, 50, 71]")).submit(Picture(stripes, layout="nchw", **PLAIN))
+    assert np.abs(result.wait() - 80).max() <= 3
+
+
+@pytest.mark.parametrize("slice_ms", [None, 0])
+def test_a_list_is_a_batch_and_may_be_one_of_several_inputs(shared_runtime, load, slice_ms):
+    text = "g (float[N, 3, 20, 20] x, float k) => (y) { n = Neg(x) y = Mul(n, k) }"
+    model, regions = load(build(text), slice_ms=slice_ms), [(0, 0, 20, 20), (50.2, 9.9, 60, 40)]
+    crops = [Picture(RGB, fit="crop", scale=1, region=region) for region in np.array(regions)]
+    job = beside_frames(shared_runtime, model, {"x": crops, "k": -1.0})
+    parts = RGB[:20, :20], RGB[10:50, 60:100]
+    assert_identical(job.result(), np.concatenate([by_pillow(part, (20, 20)) for part in parts]))
+    assert job.to_source([[0, 0, 20, 20]] * 2).tolist() == [[0, 0, 20, 20], [60, 10, 100, 50]]
+    with pytest.raises(asyncinfer.UsageError, match="run over 2 pictures"):
+        job.to_source([0, 0])
+
+
+def test_pictures_share_runs_and_serve_as_an_example(shared_runtime, load):
+    picture = Picture(RGB, size=(8, 6), **PLAIN)
+    model = load(echo("float[N, 3, H, W]"), max_batch=8, example=picture)
+    assert model.wait_ready() and model.plan.shapes == (("x", (1, 3, 6, 8)),)
+    with stopped(shared_runtime):
+        jobs = [model.submit(picture) for _ in range(3)]
+    assert_identical(jobs[2].wait(), by_pillow(RGB, (8, 6)))
+    assert jobs[2].timing.batch == 2
+
+
+def test_a_picture_is_copied_at_once_and_one_that_is_replaced_is_never_resized():
+    with asyncinfer.Runtime(echo("float[1, 3, 9, 9]"), timeline=True) as runtime:
+        runtime.wait_ready()
+        stream, frame = runtime.stream(), RGB.copy()
+        with stopped(runtime):
+            jobs = [stream.push(Picture(frame, **PLAIN)) for _ in range(10)]
+            frame[:] = 0
+        assert_identical(jobs[-1].wait(), by_pillow(RGB, (9, 9)))
+        names = until(lambda: [s.name for s in runtime.timeline().spans if s.track == "worker"])
+    assert names.count("resize pictures") == 1
+
+
+@pytest.mark.parametrize(
+    ("pixels", "options", "words"),
+    [
+        (RGB / 255, {}, "uint8.*not float64"),
+        (Image.new("I;16", (9, 9)), {}, "mode I;16"),
+        (None, {}, "not NoneType"),
+        (RGB[None], {}, "a batch is a list"),
+        (RGB[..., :2], {}, "1, 3 or 4 channels"),
+        (RGB[:0], {}, "height by width"),
+        (RGB, {"region": (100, 0, 31, 9)}, "reaches outside a picture of 130x90"),
+        (RGB, {"region": (5, 5, 0, 9)}, "has no pixels"),
+        (RGB, {"region": (0, 0, np.nan, 9)}, "region is"),
+        (RGB, {"order": "BGR"}, "order must be"),
+        (RGB, {"size": 224}, "size must be"),
+        (RGB, {"size": (9, 9)}, "but the model takes"),
+        (RGB, {"mean": (1, 2)}, "2 values, for 3 channels"),
+    ],
+)
+def test_what_cannot_be_right_is_named(load, pixels, options, words):
+    with pytest.raises(asyncinfer.UsageError, match=words):
+        load(echo("float[1, 3, 8, 8]")).submit(Picture(pixels, **PLAIN, **options)).wait()
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        ("float[1, 3, 8, 8]", "a batch of 2"),
+        ("float[N]", "is no image"),
+        ("float[N, 3, H, W]", "size="),
+    ],
+)
+def test_a_model_that_cannot_take_them_says_so(load, kind, words):
+    with pytest.raises(asyncinfer.InputError, match=words):
+        load(echo(kind)).submit([Picture(RGB, **PLAIN)] * 2).wait()
