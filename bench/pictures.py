@@ -26,20 +26,21 @@ def by_opencv(frame, side, interpolation):
     return cv2.dnn.blobFromImage(boxed, 1 / 255, swapRB=True)
 
 
-def callers_ms(call):
-    """The worker is stopped meanwhile, so that only the caller's own work is timed."""
-
-    def measure():
-        worker.suspend()
-        began = time.perf_counter()
-        job = call()
-        took_ms = (time.perf_counter() - began) * 1000
-        worker.resume()
-        if isinstance(job, asyncinfer.Job):
-            job.wait()
-        return took_ms
-
-    return measure
+def in_frames(**calls):
+    """Median ms of each call. They take turns, one in every other frame of a 60 Hz loop."""
+    times = {name: [] for name in calls}
+    for name in [turn for call in calls for turn in (call, None)] * 40:
+        due = time.perf_counter() + 1 / 60
+        with runtime.frame():
+            sum(range(200_000))
+            if name:
+                began = time.perf_counter()
+                made = calls[name]()
+                times[name].append((time.perf_counter() - began) * 1000)
+            elif isinstance(made, asyncinfer.Job):
+                made.wait()
+        time.sleep(max(0, due - time.perf_counter()))
+    return [np.median(ms) for ms in times.values()]
 
 
 def to_result(model, prepare):
@@ -75,16 +76,17 @@ with asyncinfer.Runtime(device="cpu") as runtime:
         loaded.wait_ready()
     stream, worker = small.stream(), psutil.Process(runtime.statistics().worker_pid)
 
-    heading("ms", "a bare copy", "`push`", "OpenCV to 640, area", "worker, one push", "ten, of which nine are replaced")  # fmt: skip
+    heading("ms", "a bare copy", "`push` of a picture", "`push` of 1 KB", "OpenCV's area filter to 640", "the worker, for one push", "for ten, nine of them replaced")  # fmt: skip
     for name, frame in FRAMES.items():
-        target = frame.copy()
-        ms, _ = take_turns(
-            21,
-            copy=callers_ms(lambda: np.copyto(target, frame)),
-            push=callers_ms(lambda: stream.push(Picture(frame, size=(224, 224), **OPTIONS))),
-            opencv=callers_ms(lambda: by_opencv(frame, 640, cv2.INTER_AREA)),
+        target, speck = frame.copy(), np.zeros((1, 3, 9, 9), np.float32)
+        ms = in_frames(
+            copy=lambda: np.copyto(target, frame),
+            push=lambda: stream.push(Picture(frame, size=(224, 224), **OPTIONS)),
+            speck=lambda: stream.push(speck),
+            opencv=lambda: by_opencv(frame, 640, cv2.INTER_AREA),
         )
-        row(name, *ms.values(), cpu_of_worker_ms(1, frame), cpu_of_worker_ms(10, frame))
+        time.sleep(0.3)
+        row(name, *ms, cpu_of_worker_ms(1, frame), cpu_of_worker_ms(10, frame))
 
     heading("frame to result", "ms", "over OpenCV's area filter", "over its default filter")
     for title, (loaded, side) in models.items():
@@ -104,13 +106,10 @@ with asyncinfer.Runtime(device="cpu") as runtime:
     heading("twenty crops of 1080p, ms", "bare copies", "making and submitting them")
     for side in (64, 128, 256):
         frame, regions = FRAMES["1080p"], [(80 * i, 40 * i, side, side) for i in range(20)]
-        ms, _ = take_turns(
-            21,
-            copy=callers_ms(lambda: [frame[y : y + h, x : x + w].copy() for x, y, w, h in regions]),
-            ours=callers_ms(
-                lambda: small.submit(
-                    [Picture(frame, region=r, size=(224, 224), **OPTIONS) for r in regions]
-                )
+        ms = in_frames(
+            copy=lambda: [frame[y : y + h, x : x + w].copy() for x, y, w, h in regions],
+            ours=lambda: small.submit(
+                [Picture(frame, region=r, size=(224, 224), **OPTIONS) for r in regions]
             ),
         )
-        row(f"{side} pixels a side", *ms.values())
+        row(f"{side} pixels a side", *ms)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._pictures.fitting import Placement
-from .._pictures.picture import Copied, as_batch
+from .._pictures.picture import Copied, Picture, as_batch
 from .._transport import tensors
 from .._transport.leases import release_with
 from .._transport.memory import Arena
@@ -84,6 +84,8 @@ def size_of(value: Any, depth: int = 0) -> int:
         raise InputError("an input holds itself, or is nested too deeply to be an array")
     elif kind is dict or isinstance(value, Mapping):
         return sum([size_of(item, depth + 1) for item in value.values()])
+    elif kind is Picture:
+        size = value.nbytes
     elif kind is Placed:
         size = value.owner.nbytes
     elif isinstance(value, str | bytes):

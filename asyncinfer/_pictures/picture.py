@@ -3,17 +3,17 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._vocabulary.errors import InputError, UsageError
-from .._vocabulary.messages import Block, Levels, Packed, Tile, Tiles
+from .._vocabulary.messages import Block, Levels, Packed, Stored, Tile, Tiles
 from .._vocabulary.plan import TensorSpec
 from . import pixels as reading
 from .fitting import Fit, ImageInput, Layout, Placement, Rectangle
-from .recipe import Order, Recipe, one_of, places_of, recipe_of
+from .recipe import Order, Recipe, one_of, recipe_of
 
 _ORDERS = get_args(Order)
 
@@ -53,10 +53,11 @@ class Picture:
         size: Sequence[int] | None = None,
         layout: Layout | None = None,
     ) -> None:
-        one_of("order", order, _ORDERS)
+        if order not in _ORDERS:
+            one_of("order", order, _ORDERS)
         self._recipe = recipe_of(fit, scale, mean, std, pad, channels, size, layout)
-        self._pixels, self._order = pixels, order
-        self._region = _within(region, *reading.size_of(pixels))
+        self._pixels, width, height = reading.checked(pixels)
+        self._order, self._region = order, _within(region, width, height)
 
     def __repr__(self) -> str:
         return f"<asyncinfer.Picture of {tuple(self._region)}, fit={self._recipe.fit!r}>"
@@ -65,15 +66,6 @@ class Picture:
     def nbytes(self) -> int:
         """What a job holds of it, at the most."""
         return 4 * self._region.width * self._region.height
-
-
-class _Copy(NamedTuple):
-    recipe: Recipe
-    region: Rectangle
-    offset: int
-    stored: reading.Stored
-    """Without its data, which is the caller's."""
-    places: tuple[int, ...]
 
 
 class Copied:
@@ -86,40 +78,27 @@ class Copied:
     ) -> None:
         if not all(isinstance(picture, Picture) for picture in pictures):
             raise InputError("a batch is all pictures, or has none")
-        rows = [reading.rows_in(picture._pixels, picture._region) for picture in pictures]
-        sources = list(map(reading.as_stored, rows))
-        sizes = [math.prod(stored.shape) for stored in sources]
-        self._block, self.owner = allocate(sum(sizes))
-        self._copies: list[_Copy] = []
+        sources = [reading.as_stored(picture._pixels, picture._region) for picture in pictures]
+        self._block, self.owner = allocate(sum([math.prod(stored.shape) for _, stored in sources]))
+        self._copies: list[tuple[Recipe, Rectangle, int, Stored, Order]] = []
         offset = 0
-        for picture, view, stored, size in zip(pictures, rows, sources, sizes, strict=True):
-            reading.copy(stored, self.owner[offset : offset + size])
-            places = _places(picture._order, view.shape[2], stored.is_reversed)
-            bare = reading.Stored(_NO_DATA, *stored[1:])
-            self._copies.append(_Copy(picture._recipe, picture._region, offset, bare, places))
-            offset += size
+        for picture, (data, stored) in zip(pictures, sources, strict=True):
+            self._copies.append((picture._recipe, picture._region, offset, stored, picture._order))
+            offset += reading.copy(data, np.ndarray(stored.shape, np.uint8, self.owner, offset))
 
     def fitted_to(self, spec: TensorSpec) -> tuple[Packed, list[Placement]]:
-        tiles, placements, first, recipe = [], [], None, None
-        for copy in self._copies:
-            if copy.recipe is not recipe:
-                image, levels = _target(spec, recipe := copy.recipe, len(self._copies))
+        tiles, placements, first, last = [], [], None, None
+        for recipe, region, offset, stored, order in self._copies:
+            if recipe is not last:
+                image, levels = _target(spec, last := recipe, len(self._copies))
                 if image != (first := first or image):
                     raise InputError(f"the pictures for {spec} differ in their size= or layout=")
-            placements.append(placement := Placement.fit(copy.region, image, recipe.fit))
-            (x, y, *size), stored = placement.area, copy.stored
-            area = x - copy.region.x, y - copy.region.y, *size
-            flags = stored.is_planar, stored.is_mirrored, stored.is_transposed
-            tiles.append(
-                Tile(
-                    copy.offset, stored.shape, *flags, copy.places, area, placement.content, levels
-                )
-            )
+            placements.append(placement := Placement.fit(region, image, recipe.fit))
+            (x, y, width, height), content = placement
+            area = x - region.x, y - region.y, width, height
+            tiles.append(Tile(offset, stored, order, area, content, levels))
         data = Tiles(self._block, image.planes, image.is_planar, tiles)
         return Packed(image.dtype.str, image.shape, data), placements
-
-
-_NO_DATA = np.empty(0, np.uint8)
 
 
 def as_batch(value: Any) -> Sequence[Picture] | None:
@@ -136,13 +115,6 @@ def _target(spec: TensorSpec, recipe: Recipe, count: int) -> tuple[ImageInput, L
         return image, recipe.levels(image.channels)
     except UsageError as error:
         raise InputError(*error.args) from None
-
-
-@functools.cache
-def _places(order: str, channels: int, is_reversed: bool) -> tuple[int, ...]:
-    """Which stored channel holds red, green, blue and, if any does, alpha."""
-    places = places_of(order)[:channels] if channels > 1 else (0, 0, 0)
-    return tuple(channels - 1 - place for place in places) if is_reversed else places
 
 
 def _within(region: Any, width: int, height: int) -> Rectangle:

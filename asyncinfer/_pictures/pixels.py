@@ -1,29 +1,17 @@
 """Seeing what callers hold as rows of pixels, and copying them in the order of their memory."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from .._vocabulary.errors import InputError
+from .._vocabulary.messages import Stored
 from .fitting import CHANNEL_COUNTS, Rectangle
 
 Bytes = NDArray[np.uint8]
-
-
-class Stored(NamedTuple):
-    """Pixels as they lie in memory, and how to get from there to the picture."""
-
-    data: Bytes
-    shape: tuple[int, ...]
-    """Of the copy. It may have a fourth channel that is mere filling."""
-    is_planar: bool = False
-    is_mirrored: bool = False
-    is_transposed: bool = False
-    is_reversed: bool = False
-    """Its channels are in the opposite order."""
 
 
 def is_from(library: str, value: Any) -> bool:
@@ -32,59 +20,59 @@ def is_from(library: str, value: Any) -> bool:
     )
 
 
-def size_of(pixels: Any) -> tuple[int, int]:
-    """Raises if it is no picture."""
+def checked(pixels: Any) -> tuple[Any, int, int]:
+    """Gives what `as_stored` takes, and its width and height. Raises if it is no picture."""
     if type(pixels) is not np.ndarray and is_from("PIL", pixels):
         if pixels.mode == "F" or pixels.mode.startswith("I"):
             raise _not_bytes(f"a PIL image of mode {pixels.mode}")
-        return int(pixels.width), int(pixels.height)
-    height, width, _ = _as_rows(pixels).shape
-    return width, height
+        return pixels, pixels.width, pixels.height
+    height, width, _ = (rows := _as_rows(pixels)).shape
+    # A view would keep a pygame surface locked.
+    return rows if type(pixels) is np.ndarray else pixels, width, height
 
 
-def rows_in(pixels: Any, region: Rectangle) -> Bytes:
-    """Height, width and channels. It is a view wherever the pixels allow one."""
+def as_stored(pixels: Any, region: Rectangle) -> tuple[Bytes, Stored]:
+    """numpy copies many times as fast along whole rows as from pixel to pixel."""
     x, y, width, height = region
-    if type(pixels) is not np.ndarray and is_from("PIL", pixels):
+    if type(pixels) is np.ndarray:
+        rows = pixels[y : y + height, x : x + width]
+    elif is_from("PIL", pixels):
         part = (
             pixels if (width, height) == pixels.size else pixels.crop((x, y, x + width, y + height))
         )
         if part.mode not in ("L", "RGB", "RGBA"):
             part = part.convert("RGBA" if part.has_transparency_data else "RGB")
-        return np.asarray(part).reshape(height, width, -1)
-    return _as_rows(pixels)[y : y + height, x : x + width]
-
-
-def as_stored(rows: Bytes) -> Stored:
-    """numpy copies some thirty times as fast along whole rows as from pixel to pixel."""
+        rows = np.asarray(part).reshape(height, width, -1)
+    else:
+        rows = _as_rows(pixels)[y : y + height, x : x + width]
     (down, across, step), channels = rows.strides, rows.shape[2]
     if across == channels and step == 1:
-        return Stored(rows, rows.shape)
+        return rows, Stored(rows.shape, channels)
     if is_transposed := abs(down) < abs(across):
         rows, across = rows.swapaxes(0, 1), down
     if is_mirrored := across < 0:
         rows, across = rows[:, ::-1], -across
     if channels > 1 and abs(step) > across:
         planes = rows.transpose(2, 0, 1)
-        return Stored(planes, planes.shape, True, is_mirrored, is_transposed)
+        return planes, Stored(planes.shape, channels, True, is_mirrored, is_transposed)
     if is_reversed := step < 0:
         rows, step = rows[..., ::-1], -step
-    shape = rows.shape
+    height, width, _ = shape = rows.shape
     if (channels, across, step) == (3, 4, 1):  # The byte after the last pixel may not be there.
-        height, width, _ = shape
         shape, rows = (
             (height, width, 4),
             as_strided(rows, (height, 4 * width - 1), (rows.strides[0], 1)),
         )
-    return Stored(rows, shape, False, is_mirrored, is_transposed, is_reversed)
+    return rows, Stored(shape, channels, False, is_mirrored, is_transposed, is_reversed)
 
 
-def copy(stored: Stored, target: Bytes) -> None:
-    """`target` is flat, and of the copy's size."""
-    if (data := stored.data).ndim == 3:
-        target.reshape(stored.shape)[...] = data
+def copy(data: Bytes, target: Bytes) -> int:
+    """Gives the bytes that `target` takes."""
+    if data.ndim == 3:
+        target[...] = data
     else:
         target.reshape(len(data), -1)[:, :-1] = data
+    return target.size
 
 
 def _as_rows(pixels: Any) -> Bytes:

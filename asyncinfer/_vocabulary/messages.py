@@ -53,16 +53,25 @@ class Levels(Compact, frozen=True):
     """Which of red, green, blue and alpha each is; none for luma."""
 
 
+class Stored(Compact, frozen=True):
+    """How pixels lay in their owner's memory, and so lie in the copy."""
+
+    shape: tuple[int, ...]
+    channels: int
+    """The shape may have a fourth that is mere filling."""
+    is_planar: bool = False
+    is_mirrored: bool = False
+    is_transposed: bool = False
+    is_reversed: bool = False
+    """The channels are in the opposite order."""
+
+
 class Tile(Compact, frozen=True):
-    """One picture: how its pixels are stored, and where they go."""
+    """One picture, and where it goes."""
 
     offset: int
-    shape: tuple[int, ...]
-    is_planar: bool
-    is_mirrored: bool
-    is_transposed: bool
-    places: tuple[int, ...]
-    """Which stored channel holds red, green, blue and, if any does, alpha."""
+    stored: Stored
+    order: str
     area: tuple[int, ...]
     content: tuple[int, ...]
     levels: Levels
