@@ -34,6 +34,7 @@ def in_frames(**calls):
         with runtime.frame():
             sum(range(200_000))
             if name:
+                made = None  # Freeing the last one's is no part of this call.
                 began = time.perf_counter()
                 made = calls[name]()
                 times[name].append((time.perf_counter() - began) * 1000)
