@@ -96,6 +96,18 @@ def test_grey_alpha_and_palettes(load):
     assert_identical(given(3, palette), np.asarray(palette.convert("RGB")))
 
 
+def test_numpys_own_strings_and_numbers_will_do_and_a_huge_size_is_refused(load):
+    model, wide = load(echo("float[1, 3, H, W]")), np.tile(RGB, (1, 3, 1))
+    options = {"order": np.str_("rgb"), "region": tuple(np.uint8([200, 2, 100, 20])), **PLAIN}
+    job = model.submit(Picture(wide, size=(8.0, np.int8(8)), **options))
+    assert_identical(job.wait(), by_pillow(wide[2:22, 200:300], (8, 8)))
+    with pytest.raises(asyncinfer.LimitError):
+        model.submit(Picture(RGB, size=(1 << 70, 8), **PLAIN))
+    assert model.submit(
+        Picture(pygame.Surface((1, 40), depth=32), size=(1, 40), **PLAIN)
+    ).to_source([1, 40]).tolist() == [1, 40]
+
+
 def test_a_large_reduction_does_not_alias(load):
     stripes = np.zeros((2160, 3840), np.uint8)
     stripes[:, ::3] = 240
@@ -146,11 +158,15 @@ def test_a_picture_is_copied_at_once_and_one_that_is_replaced_is_never_resized()
         (None, {}, "not NoneType"),
         (RGB[None], {}, "a batch is a list"),
         (RGB[..., :2], {}, "1, 3 or 4 channels"),
-        (RGB[:0], {}, "height by width"),
+        (RGB[:0], {}, "is empty"),
+        (np.rot90(pygame.surfarray.pixels3d(surface(32)).swapaxes(0, 1)), {}, "flipped or rotated"),
+        (RGB, {"region": (0.3, 0.3, 0.4, 0.4)}, "has no pixels"),
         (RGB, {"region": (100, 0, 31, 9)}, "reaches outside a picture of 130x90"),
         (RGB, {"region": (5, 5, 0, 9)}, "has no pixels"),
         (RGB, {"region": (0, 0, np.nan, 9)}, "region is"),
         (RGB, {"order": "BGR"}, "order must be"),
+        (RGB, {"pad": 10**400}, "pad must be"),
+        (Image.new("RGB", (0, 0)), {}, "is empty"),
         (RGB, {"size": 224}, "size must be"),
         (RGB, {"size": (9, 9)}, "but the model takes"),
         (RGB, {"mean": (1, 2)}, "2 values, for 3 channels"),

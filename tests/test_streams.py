@@ -221,6 +221,16 @@ def test_results_that_have_been_read_are_kept_only_up_to_a_size(load):
     assert 4 < len(list(iter(stream.poll, None))) < 11
 
 
+def test_unpolled_results_are_weighed_each_by_its_own_size():
+    with asyncinfer.Runtime(chain(), max_pending_bytes=10 << 20) as runtime:
+        stream, large, small = runtime.stream(keep="all"), floats(1 << 16, 8), floats(1, 8)
+        for x in (large, *[small] * 20, large, large):
+            until(stream.push(x).done)
+        with pytest.raises(asyncinfer.LimitError, match="23 results that have not been polled"):
+            stream.push(small)
+        assert stream.poll() and stream.push(small)
+
+
 def test_a_small_result_does_not_overtake_a_bulky_one(shared_runtime, load):
     text = "g (int64[1] n) => (string[?] y) { zeros = ConstantOfShape(n) y = Cast<to = 8>(zeros) }"
     stream, order = load(build(text)).stream(keep="all"), []

@@ -9,7 +9,8 @@ from .._vocabulary import now_ms
 from .._vocabulary.errors import UsageError
 from . import options
 from .connection import Connection
-from .inputs import Converter, Inputs, size_of, snapshot
+from .converter import Converter
+from .inputs import Inputs, size_of, snapshot
 from .job import Job
 from .states import Epoch, JobState, ModelState, Origin, StreamState
 

@@ -25,11 +25,12 @@ from .._vocabulary.errors import (
     InputError,
     JobCancelled,
     JobDropped,
-    LimitError,
     StateLostError,
 )
 from .._vocabulary.records import Phase, Status
-from .inputs import Converter, Inputs
+from . import unpolled
+from .converter import Converter
+from .inputs import Inputs
 from .limits import Limits
 from .loops import Signal
 from .states import (
@@ -54,8 +55,6 @@ from .timeline import Recorder
 
 _MOST_SENT = 16
 """Of a stream that keeps the newest, while the worker is too busy to look."""
-_MOST_READ_BYTES = 64 << 20
-"""Of results that a stream keeps for `poll`, although they have been read from their jobs."""
 _OUTCOMES: dict[type, Ending] = {
     JobDropped: "dropped",
     JobCancelled: "cancelled",
@@ -173,7 +172,7 @@ class Ledger:
         if stream.keep == "all" or not epoch.unsent:
             self.limits.check(job.inputs.nbytes)
         if stream.keep == "all":
-            self._make_way_for_result(epoch)
+            unpolled.make_way(stream, self.limits)
         if epoch.phase is FRESH:
             epoch.initial, epoch.phase = initial, BEGUN
         self._admit(job)
@@ -188,10 +187,8 @@ class Ledger:
 
     def take(self, stream: StreamState) -> tuple[JobState, Any] | None:
         """The next job for `poll`, with its handle."""
-        results = stream.epoch.results
-        while results and results[0][0].phase >= WITHDRAWN:
-            if (result := results.popleft())[0].outcome != "cancelled":
-                return result
+        if result := unpolled.take(stream):
+            return result
         self.check(stream.model, stream)
         return None
 
@@ -419,7 +416,7 @@ class Ledger:
         self.limits.offer()
 
     def _file_in_stream(self, job: JobState, epoch: Epoch) -> None:
-        stream, results = job.stream, epoch.results
+        stream = job.stream
         assert stream is not None
         if job.phase < SENT:
             epoch.unsent[job] = None
@@ -428,37 +425,20 @@ class Ledger:
         if job.phase is SENT:
             epoch.sent[job] = None
         if stream.keep == "all" and job.handle:
-            if not (results and results[-1][0] is job):
-                results.append((job, job.handle))
+            unpolled.queue(epoch, job)
             job.handle = None
         if job.phase < WITHDRAWN:
             return
         epoch.sent.pop(job, None)
         if job.outcome == "done" and job.answer:
             stream.pace.finished(job.answer.started_ms, job.answer.finished_ms)
+        if stream.keep == "all" and not job.is_set:
+            unpolled.weigh(stream, job)
         if job.handle and job.outcome in ("done", "failed"):
-            epoch.results = _newest(results, job) if results else deque([(job, job.handle)])
+            unpolled.keep_newest(epoch, job)
         job.handle = None
         if stream.has_result:
             self.wakeups.append(stream.changed)
-
-    def _make_way_for_result(self, epoch: Epoch) -> None:
-        """A caller that takes results from the jobs themselves need not poll as well."""
-        results, limits = epoch.results, self.limits
-        while results and (oldest := results[0][0]).phase >= WITHDRAWN:
-            nbytes, is_full = len(results) * oldest.nbytes_held, len(results) >= limits.max_jobs
-            if oldest.outcome == "cancelled" or (
-                oldest.is_collected and (is_full or nbytes > _MOST_READ_BYTES)
-            ):
-                results.popleft()
-            elif is_full or nbytes > limits.max_bytes:
-                raise LimitError(
-                    f"the stream holds {len(results)} results that have not been polled, of about "
-                    f"{nbytes:,} bytes; the limits are max_pending={limits.max_jobs} and "
-                    f"max_pending_bytes={limits.max_bytes:,}. Poll them, or pass keep='newest'"
-                )
-            else:
-                return
 
     def _fate(self, model: ModelState, epoch: Epoch | None) -> Error | None:
         return self.error or model.error or (epoch.error if epoch else None)
@@ -500,11 +480,3 @@ class Ledger:
             self._recorder.note(model.load.track, phase, began_ms, model.phase_began_ms)
         if status.phase == "ready":
             self.wakeups.append(model.settled)
-
-
-def _newest(unseen: Iterable[tuple[JobState, Any]], job: JobState) -> deque[tuple[JobState, Any]]:
-    """The first failure, which a later success must not hide, and the newest success."""
-    results = [*unseen, (job, job.handle)]
-    failed = [result for result in results if result[0].outcome == "failed"]
-    done = [result for result in results if result[0].outcome == "done"]
-    return deque(failed[:1] + sorted(done, key=lambda result: result[0].number)[-1:])

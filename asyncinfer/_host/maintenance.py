@@ -11,7 +11,7 @@ from .._transport import leases
 from .._vocabulary.errors import ClosedError, Error, InputError, ModelError, WorkerError
 from .._vocabulary.plan import Shape
 from .connection import Connection
-from .inputs import Converter
+from .converter import Converter
 from .intake import converters_of
 from .states import JobState, ModelState
 

@@ -15,7 +15,8 @@ from .._vocabulary.errors import Error
 from .._vocabulary.plan import Signature
 from .._vocabulary.records import Status
 from .callbacks import Once
-from .inputs import Converter, Inputs
+from .converter import Converter
+from .inputs import Inputs
 from .loops import Signal
 from .pace import Pace
 
@@ -107,6 +108,7 @@ class Epoch:
 class StreamState:
     converters: tuple[Converter, Converter] | None = None
     """Of what is pushed, and of the initial state."""
+    unpolled_bytes = 0
     put_off = 0
     """The last job whose answer was left to the maintenance thread."""
     make_device_copy: Callable[[], DeviceCopy | None] | None = None
@@ -140,7 +142,7 @@ class JobState(Signal):
     outcome: Ending
     value: Any = None
     """The result or the error. It and `outcome` count only once the phase says so."""
-    number = 0
+    number = unpolled_bytes = 0
     request: messages.Submit | None = None
     answer: messages.Ended | None = None
     deadline_ms: float | None = None
@@ -165,9 +167,3 @@ class JobState(Signal):
         self.waiters = []
         self.model, self.inputs, self.priority = model, inputs, priority
         self.frame, self.began_ms = frame, began_ms
-
-    @property
-    def nbytes_held(self) -> int:
-        """Of its inputs and its large outputs."""
-        outputs = self.answer.outputs.values() if self.answer else ()
-        return self.inputs.nbytes + sum(getattr(packed.data, "size", 0) for packed in outputs)

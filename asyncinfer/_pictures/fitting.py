@@ -137,7 +137,10 @@ class Placement(NamedTuple):
 
 def to_source(placements: Sequence[Placement], coordinates: ArrayLike) -> NDArray[np.float64]:
     """With several placements, the first axis of `coordinates` runs over them."""
-    points, count = np.asarray(coordinates, np.float64), len(placements)
+    try:
+        points, count = np.asarray(coordinates, np.float64), len(placements)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"coordinates must be one array of numbers: {error}") from None
     if not points.size and count == 1:
         return points
     if not points.ndim or points.shape[-1] % 2:

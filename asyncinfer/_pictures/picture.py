@@ -8,7 +8,8 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._vocabulary.errors import InputError, UsageError
+from .._vocabulary.errors import InputError, LimitError, UsageError
+from .._vocabulary.limits import MAX_TENSOR_BYTES
 from .._vocabulary.messages import Block, Levels, Packed, Stored, Tile, Tiles
 from .._vocabulary.plan import TensorSpec
 from . import pixels as reading
@@ -53,8 +54,9 @@ class Picture:
         size: Sequence[int] | None = None,
         layout: Layout | None = None,
     ) -> None:
-        if order not in _ORDERS:
+        if type(order) is not str or order not in _ORDERS:
             one_of("order", order, _ORDERS)
+            order = _ORDERS[_ORDERS.index(order)]
         self._recipe = recipe_of(fit, scale, mean, std, pad, channels, size, layout)
         self._pixels, width, height = reading.checked(pixels)
         self._order, self._region = order, _within(region, width, height)
@@ -112,23 +114,31 @@ def as_batch(value: Any) -> Sequence[Picture] | None:
 def _target(spec: TensorSpec, recipe: Recipe, count: int) -> tuple[ImageInput, Levels]:
     try:
         image = ImageInput.of(spec, recipe.size, recipe.layout, count)
-        return image, recipe.levels(image.channels)
+        levels = recipe.levels(image.channels)
     except UsageError as error:
         raise InputError(*error.args) from None
+    if (nbytes := math.prod(image.shape) * image.dtype.itemsize) > MAX_TENSOR_BYTES:
+        raise LimitError(
+            f"{image.shape} is {nbytes:,} bytes, and the limit is {MAX_TENSOR_BYTES:,}"
+        )
+    return image, levels
 
 
 def _within(region: Any, width: int, height: int) -> Rectangle:
     if region is None:
         return Rectangle(0, 0, width, height)
     try:
-        x, y, wide, tall = region.tolist() if type(region) is np.ndarray else region
+        x, y, wide, tall = map(float, region)
         left, top, right, bottom = round(x), round(y), round(x + wide), round(y + tall)
     except (TypeError, ValueError, OverflowError):
         raise InputError(f"region is (x, y, width, height), in pixels, not {region!r}") from None
-    if not (0 <= left < right <= width and 0 <= top < bottom <= height):
-        problem = "has no pixels of" if left >= right or top >= bottom else "reaches outside"
+    if not min(wide, tall) >= 1 or left == right or top == bottom:
         raise InputError(
-            f"the region (x, y, width, height) = {(left, top, right - left, bottom - top)} "
-            f"{problem} a picture of {width}x{height}"
+            f"the region {(x, y, wide, tall)} has no pixels: it is less than one wide or high"
+        )
+    if min(left, top) < 0 or right > width or bottom > height:
+        raise InputError(
+            f"the region {(left, top, right - left, bottom - top)} reaches outside a picture of "
+            f"{width}x{height}; it is (x, y, width, height), so clip a box and subtract its corners"
         )
     return Rectangle(left, top, right - left, bottom - top)

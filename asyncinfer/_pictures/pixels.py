@@ -25,6 +25,8 @@ def checked(pixels: Any) -> tuple[Any, int, int]:
     if type(pixels) is not np.ndarray and is_from("PIL", pixels):
         if pixels.mode == "F" or pixels.mode.startswith("I"):
             raise _not_bytes(f"a PIL image of mode {pixels.mode}")
+        if not pixels.width or not pixels.height:
+            raise InputError(f"the picture is empty: its size is {pixels.size}")
         return pixels, pixels.width, pixels.height
     height, width, _ = (rows := _as_rows(pixels)).shape
     # A view would keep a pygame surface locked.
@@ -41,6 +43,7 @@ def as_stored(pixels: Any, region: Rectangle) -> tuple[Bytes, Stored]:
             pixels if (width, height) == pixels.size else pixels.crop((x, y, x + width, y + height))
         )
         if part.mode not in ("L", "RGB", "RGBA"):
+            part = part.convert("LA") if part.mode == "La" else part
             part = part.convert("RGBA" if part.has_transparency_data else "RGB")
         rows = np.asarray(part).reshape(height, width, -1)
     else:
@@ -77,19 +80,30 @@ def copy(data: Bytes, target: Bytes) -> int:
 
 def _as_rows(pixels: Any) -> Bytes:
     array = pixels if type(pixels) is np.ndarray else _as_array(pixels)
+    if array.dtype.kind not in "biuf":
+        raise InputError(
+            f"a picture is an array, a PIL image or a pygame surface, not {type(pixels).__name__}"
+        )
     if array.dtype != np.uint8:
-        raise _not_bytes(array.dtype.name if array.dtype.kind != "O" else type(pixels).__name__)
+        raise _not_bytes(array.dtype.name)
+    if not array.size:
+        raise InputError(f"the picture is empty: its shape is {array.shape}")
     if array.ndim == 2:
         array = array[..., None]
     elif array.ndim == 3 and array.shape[2] not in CHANNEL_COUNTS and len(array) in CHANNEL_COUNTS:
         array = array.transpose(1, 2, 0)
-    if array.ndim != 3 or array.shape[2] not in CHANNEL_COUNTS or not array.size:
+    if array.ndim != 3 or array.shape[2] not in CHANNEL_COUNTS:
         batch = "; a batch is a list of pictures" * (array.ndim == 4)
         raise InputError(
             f"a picture is height by width, with 1, 3 or 4 channels, not {array.shape}{batch}"
         )
     # pygame's views have x first, unless the caller has turned them already.
     if abs(array.strides[0]) < abs(array.strides[1]) and _is_pygames(array):
+        if min(array.strides[:2]) < 0:
+            raise InputError(
+                "this view of a pygame surface may be flipped or rotated; pass a copy() of it "
+                "with its rows first"
+            )
         return array.swapaxes(0, 1)
     return array
 
@@ -98,7 +112,7 @@ def _as_array(pixels: Any) -> NDArray[Any]:
     try:
         if is_from("pygame", pixels) and hasattr(pixels, "get_view"):
             if pixels.get_bytesize() > 2:
-                return np.asarray(pixels.get_view("3"))
+                return np.asarray(pixels.get_view("3")).swapaxes(0, 1)
             colours = sys.modules["pygame"].image.tobytes(pixels, "RGB")
             return np.frombuffer(colours, np.uint8).reshape(pixels.get_height(), -1, 3)
         if hasattr(pixels, "__dlpack__") and not isinstance(pixels, np.ndarray):
@@ -120,5 +134,5 @@ def _is_pygames(owner: Any) -> bool:
 def _not_bytes(what: str) -> InputError:
     return InputError(
         f"a picture's pixels are uint8, from 0 to 255, and not {what}, whose range cannot be "
-        "known; convert them, as with (pixels * 255).round().astype(np.uint8) for 0 to 1"
+        "known; scale and convert them first"
     )

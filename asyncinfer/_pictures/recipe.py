@@ -1,8 +1,7 @@
 """What a model wants done to pixels: the options that `Picture` and `Capture` share."""
 
 import functools
-import math
-import operator
+import sys
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, Literal, NamedTuple, get_args
@@ -109,16 +108,17 @@ _remembered = functools.lru_cache(64)(_checked)
 
 def _numbers(name: str, value: Any) -> tuple[float, ...]:
     numbers = np.asarray(value, object).ravel()
-    if not all(isinstance(number, Real) and math.isfinite(number) for number in numbers):
+    is_real = all(isinstance(number, Real) for number in numbers)
+    if not is_real or not all(abs(number) < sys.float_info.max for number in numbers):
         raise UsageError(f"{name} must be a number, or one for each channel, not {value!r}")
     return tuple(map(float, numbers))
 
 
 def _size(size: Any) -> tuple[int, int]:
     try:
-        width, height = map(operator.index, size)
-        if min(width, height) > 0:
+        width, height = map(int, size)
+        if min(width, height) > 0 and (width, height) == tuple(size):
             return width, height
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
     raise UsageError(f"size must be the model's (width, height), in whole pixels, not {size!r}")

@@ -123,8 +123,14 @@ class Capture(ReadRing):
         job: Job = await self._await(
             lambda: self._capture(framebuffer, texture, size, tag, region, top_down, inputs, True)
         )
-        await job
+        try:
+            await job
+        finally:
+            job.cancel()  # If the wait was given up, nobody else could.
         return job
+
+    def _abandon(self, result: Any) -> None:
+        result.cancel()
 
     def _advance_if_current(self) -> None:
         if self._transfers and self._api.is_current():

@@ -95,13 +95,17 @@ class ReadRing(Ring):
         for transfer in list(self._transfers):
             if transfer.owner == "nobody":
                 with suppress(Error):
-                    self._take(transfer)
+                    if (result := self._take(transfer)) is not None:
+                        self._abandon(result)
             elif transfer.owner == "poll" and len(results) < count:
                 with suppress(JobCancelled):  # A capture from before its stream was reset.
                     if (result := self._take(transfer)) is None:
                         break
                     results.append(result)
         return results
+
+    def _abandon(self, result: Any) -> None:
+        """Its awaiter has gone."""
 
     async def _await(self, begin: Callable[[], Transfer | None]) -> Any:
         """The source is read as soon as it has been drawn and the ring has a free buffer."""

@@ -254,3 +254,21 @@ def test_awaited_captures_are_not_dropped_in_favour_of_each_other(shared_runtime
     with Capture(model.stream(), fit="stretch", scale=1) as capture:
         trio.run(main)
     assert np.array_equal(np.hstack([results[x] for x in range(0, 42, 6)]), image)
+
+
+def test_giving_up_on_an_awaited_capture_cancels_its_job(shared_runtime, load):
+    async def main():
+        for _ in range(5):
+            with trio.move_on_after(0.02):
+                await capture.infer(size=(6, 6))
+
+    blank(6, 6)
+    model = load(echo("uint8[1, 6, 6, 4]"))
+    model.wait_ready()
+    with (
+        Capture(stream := model.stream(), fit="stretch", scale=1) as capture,
+        stopped(shared_runtime),
+    ):
+        trio.run(main)
+        until(lambda: not stream.poll() and not capture._transfers)
+        assert shared_runtime.statistics().pending == 0
