@@ -5,6 +5,7 @@ until that child has gone, which shows as the end of a pipe that it inherited.
 """
 
 import os
+import sys
 import threading
 import weakref
 from collections import deque
@@ -20,7 +21,8 @@ from .._vocabulary.messages import Block
 class _Fork:
     def __init__(self) -> None:
         self.reading, self.writing = os.pipe()
-        os.set_blocking(self.reading, False)
+        if sys.platform != "win32":  # It has no fork.
+            os.set_blocking(self.reading, False)
         self.has_ended = False
 
 
