@@ -24,7 +24,7 @@ def small(tmp_path):
 def test_plan_prints_slices_names_long_nodes_and_fills_the_cache(tmp_path, capsys):
     text = "g (float[N, 512] x) => (y) { a = Sin(x) y = CumSum(a, zero) }"
     (path := tmp_path / "m.onnx").write_bytes(build(text, zero=np.array(0)))
-    options = [str(path), "--slice-ms", "0.01", "--cache-dir", str(tmp_path)]
+    options = [str(path), "--threads", "1", "--slice-ms", "0.01", "--cache-dir", str(tmp_path)]
     assert main(["plan", *options, "--shape", "x=(2048, 512)"]) == 0
     table = capsys.readouterr().out
     assert all(words in table for words in ("bytes at cut", "(CumSum) takes", "optimising"))
