@@ -101,6 +101,10 @@ def size_of(value: Any, depth: int = 0) -> int:
     return size
 
 
+def unchecked(given: Any, nbytes: int, arena: Arena) -> Inputs:
+    return Inputs(nbytes, None, snapshot(given, arena))
+
+
 def snapshot(value: Any, arena: Arena | None) -> Any:
     """Copy inputs that have passed `size_of`, for a model that has yet to say what it takes."""
     if isinstance(value, Mapping):

@@ -10,7 +10,7 @@ from .._vocabulary.errors import UsageError
 from . import options
 from .connection import Connection
 from .converter import Converter
-from .inputs import Inputs, size_of, snapshot
+from .inputs import size_of, unchecked
 from .job import Job
 from .states import Epoch, JobState, ModelState, Origin, StreamState
 
@@ -24,14 +24,13 @@ def make_job(
     priority: int,
     deadline_ms: float | None,
 ) -> JobState:
-    if connection.ledger.error or model.error:
-        connection.ledger.check(model)
+    connection.ledger.check(model)
     if type(priority) is not int or abs(priority) >> 63:
         priority = options.priority(priority)
     if deadline_ms is not None:
         deadline_ms = options.positive("deadline_ms", deadline_ms)
-    began_ms = now_ms()
-    inputs = converter.convert(given, nbytes) if converter else _copy(given, nbytes, connection)
+    began_ms, arena = now_ms(), connection.arena
+    inputs = converter.convert(given, nbytes) if converter else unchecked(given, nbytes, arena)
     job = JobState(model, inputs, priority, connection.frame, began_ms)
     job.copied_ms = now_ms()
     if deadline_ms is not None:
@@ -59,7 +58,7 @@ def push(
     names = stream.routes.values() if stream.routes and isinstance(given, Mapping) else ()
     if state := {name: given[name] for name in names if name in given}:
         given = {name: value for name, value in given.items() if name not in state}
-        initial = of_state.convert(state, 0) if of_state else _copy(state, 0, connection)
+        initial = of_state.convert(state, 0) if of_state else unchecked(state, 0, connection.arena)
     job = make_job(connection, model, pushed, given, nbytes, stream.priority, stream.deadline_ms)
     if origin:
         job.origin, job.began_ms, job.frame = origin, origin.taken_ms, origin.frame
@@ -89,7 +88,3 @@ def converters_of(stream: StreamState, arena: Arena) -> tuple[Converter, Convert
         state = [replace(spec, optional=True) for spec in signature.inputs if spec not in pushed]
         stream.converters = Converter(pushed, arena), Converter(state, arena)
     return stream.converters
-
-
-def _copy(given: Any, nbytes: int, connection: Connection) -> Inputs:
-    return Inputs(nbytes, None, snapshot(given, connection.arena))

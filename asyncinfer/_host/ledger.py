@@ -84,7 +84,7 @@ class Ledger:
         self._recorder = recorder
 
     def check(self, model: ModelState | None = None, stream: StreamState | None = None) -> None:
-        if error := self.error or (model and model.error) or (stream and stream.epoch.error):
+        if error := self._fate(model, stream.epoch if stream else None):
             raise type(error)(*error.args)
 
     def post(self, message: messages.Message) -> None:
@@ -93,8 +93,7 @@ class Ledger:
     # Jobs.
 
     def submit(self, job: JobState, has_had_its_turn: bool = False) -> None:
-        if self.error or job.model.error:
-            self.check(job.model)
+        self.check(job.model)
         if not has_had_its_turn:
             self.limits.check(job.inputs.nbytes)
         self._admit(job)
@@ -105,7 +104,7 @@ class Ledger:
         """Say whether the job was still pending."""
         if job.phase >= WITHDRAWN or job not in self._jobs:
             return False
-        self._settle(job, error, WITHDRAWN if job.phase is SENT else ENDED)
+        self._withdraw(job, error)
         if job.stream:
             self._advance(job.stream)
         return True
@@ -126,10 +125,7 @@ class Ledger:
         job = self.sent[answer.job]
         if job.phase is SENT:
             job.answer, job.ended_ms = answer, at_ms
-            self._settle(job, value, ENDED)
-        else:
-            job.phase = ENDED
-            self._follow(job)
+        self._take_back(job, value)
         if job.stream and job.stream.epoch.unsent:
             self._advance(job.stream)
 
@@ -160,8 +156,7 @@ class Ledger:
         stream = job.stream
         assert stream is not None
         job.epoch = epoch = stream.epoch
-        if self.error or job.model.error or epoch.error:
-            self.check(job.model, stream)
+        self.check(job.model, stream)
         if taken_in and taken_in is not epoch:
             raise JobCancelled(*_RESET.args)
         if initial and epoch.phase is not FRESH:
@@ -350,7 +345,7 @@ class Ledger:
     def _advance(self, stream: StreamState) -> None:
         """Send what may be sent. Here, and nowhere else, the newest input wins."""
         epoch, keeps_all = stream.epoch, stream.keep == "all"
-        while epoch.unsent and not (self.error or stream.model.error or epoch.error):
+        while epoch.unsent and not self._fate(stream.model, epoch):
             job = next(iter(epoch.unsent))
             if not keeps_all and job.is_replaceable and len(epoch.unsent) > 1:
                 self._settle(job, _REPLACED, ENDED)
@@ -385,6 +380,17 @@ class Ledger:
         self.sent[number] = job
         self.unwatched += not job.is_watched
         self.outbox.append(job.request)
+
+    def _withdraw(self, job: JobState, error: Error) -> None:
+        self._settle(job, error, WITHDRAWN if job.phase is SENT else ENDED)
+
+    def _take_back(self, job: JobState, value: Any) -> None:
+        """The worker has let go of it. One that was withdrawn keeps the error that it has."""
+        if job.phase is SENT:
+            self._settle(job, value, ENDED)
+        else:
+            job.phase = ENDED
+            self._follow(job)
 
     def _settle(self, job: JobState, value: Any, phase: JobPhase) -> None:
         job.outcome = _OUTCOMES.get(type(value), "failed") if isinstance(value, Error) else "done"
@@ -440,8 +446,8 @@ class Ledger:
         if stream.has_result:
             self.wakeups.append(stream.changed)
 
-    def _fate(self, model: ModelState, epoch: Epoch | None) -> Error | None:
-        return self.error or model.error or (epoch.error if epoch else None)
+    def _fate(self, model: ModelState | None, epoch: Epoch | None) -> Error | None:
+        return self.error or (model.error if model else None) or (epoch.error if epoch else None)
 
     def _end_doomed(self, jobs: Iterable[JobState]) -> None:
         """End those whose runtime, model or epoch has ended."""
@@ -450,16 +456,12 @@ class Ledger:
             if job.stream and job.epoch is not job.stream.epoch:
                 error = error or job.stream.epoch.error or _RESET
             if error:
-                self._settle(job, error, WITHDRAWN if job.phase is SENT else ENDED)
+                self._withdraw(job, error)
 
     def _abandon(self, error: Error) -> None:
         """No worker will answer what has been sent."""
         for job in list(self.sent.values()):
-            if job.phase is SENT:
-                self._settle(job, error, ENDED)
-            else:
-                job.phase = ENDED
-                self._follow(job)
+            self._take_back(job, error)
 
     def _introduce(self, model: ModelState) -> None:
         if model.content is not None:

@@ -16,7 +16,7 @@ from . import options
 from .connection import Connection
 from .frames import Frames
 from .guest import Spawned
-from .inputs import Inputs, size_of, snapshot
+from .inputs import size_of, unchecked
 from .job import Job
 from .lifetime import KeepAlive, Lifetime
 from .model import Model
@@ -171,7 +171,7 @@ class Runtime:
             awaits_example=example is not None,
         )
         if example is not None:
-            example = Inputs(size_of(example), None, snapshot(example, connection.arena))
+            example = unchecked(example, size_of(example), connection.arena)
         connection.apply(connection.ledger.add, state := ModelState(load, content, example))
         loaded = Model(connection, state, self._keeps_alive)
         self._first = self._first or loaded

@@ -24,7 +24,7 @@ def pack(value: Any, arena: Arena) -> Packed:
     """Copy `value` for the peer. The caller frees the block, if one is used."""
     if type(value) is np.ndarray and value.dtype.kind not in "OU":
         if value.nbytes <= INLINE_BYTES:
-            return Packed(value.dtype.str, value.shape, value.tobytes())
+            return by_value(value)
         packed, target = reserve(value.dtype, value.shape, arena)
         target[...] = value
         return packed

@@ -113,9 +113,8 @@ class Capture(ReadRing):
     ) -> Job:
         """Capture the source, and wait under trio or asyncio for its finished job.
 
-        No newer input takes its place. The context must be current
-        whenever this task runs. In a spawned coroutine, the source is
-        read at the frame's end mark.
+        No newer input takes its place. The context must be current whenever this task runs. In a
+        spawned coroutine, the source is read at the frame's end mark.
         """
         if not self._read_model():
             await self._stream.ready()
