@@ -39,7 +39,9 @@ class Stream:
         for advance in stream.on_poll:
             advance()
         if not stream.epoch.results or (stream.keep == "all" and not stream.has_result):
-            self._ledger.check(stream.model, stream)
+            # Every frame comes this way, so it is spared the call.
+            if self._ledger.error or stream.model.error or stream.epoch.error:
+                self._ledger.check(stream.model, stream)
             return None
         with self._connection.lock:  # It sends nothing and wakes nobody, so it needs no more.
             taken = self._ledger.take(stream)
