@@ -3,6 +3,7 @@
     python examples/side_by_side.py [VIDEO FILE | CAMERA NUMBER]
 
 With no argument it pans over photographs. The others need: pip install opencv-python
+It has never been run with a real camera.
 """
 
 import itertools
