@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._host.generator import Generator, Reply
 from ._host.guest import Spawned
 from ._host.job import Job
 from ._host.model import Model
@@ -41,6 +42,7 @@ __all__ = [
     "Error",
     "Failure",
     "GLError",
+    "Generator",
     "InferenceError",
     "InputError",
     "Job",
@@ -51,6 +53,7 @@ __all__ = [
     "ModelError",
     "Picture",
     "Plan",
+    "Reply",
     "Runtime",
     "Slice",
     "Spawned",

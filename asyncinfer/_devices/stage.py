@@ -22,6 +22,12 @@ class DevicePointer(NamedTuple):
     shape: tuple[int, ...]
 
 
+class InPlace(NamedTuple):
+    """Stands for an output that is to be written into this tensor."""
+
+    tensor: OrtValue
+
+
 class Stage:
     """Runs a slice, or a whole model, on any device.
 
@@ -53,9 +59,9 @@ class Stage:
     def run(self, values: dict[str, Any], options: Any) -> None:
         """Start the work. On a GPU it may still be under way on return: see `Device.finish`."""
         device = self._device
-        for name, on_host in self._read_on_host.items():
+        for name, wants_host in self._read_on_host.items():
             value: Any = values.get(name)
-            if type(value) is OrtValue and _is_host(value.device_name()) != on_host:
+            if type(value) is OrtValue and _is_host(value.device_name()) != wants_host:
                 device.host_copies += 1
         if not self._is_bindable:
             self._run_unbound(values, options)
@@ -73,15 +79,20 @@ class Stage:
                     dtype = np.dtype(value.dtype).type
                     binding.bind_input(name, self._memory, dtype, value.shape, value.address)
                 elif value is not None:
-                    binding.bind_ortvalue_input(name, OrtValue.ortvalue_from_numpy(value, _HOST))
-            for name, home in self._homes.items():
+                    binding.bind_ortvalue_input(name, on_host(value))
+            fresh = []
+            for index, (name, home) in enumerate(self._homes.items()):
+                if type(value := values.get(name)) is InPlace:
+                    binding.bind_ortvalue_output(name, value.tensor)
+                    continue
                 binding.bind_output(name, home)
+                # An input that is also an output comes back as a mere pointer into the input.
+                if value is None or name not in self.inputs:
+                    fresh.append((index, name))
             self._run_bound(binding, options)
             results = binding.get_outputs()
-            for index, name in enumerate(self.outputs):
-                # An input that is also an output comes back as a mere pointer into the input.
-                if name not in self.inputs or values.get(name) is None:
-                    values[name] = results[index]
+            for index, name in fresh:
+                values[name] = results[index]
         finally:
             # Otherwise the binding would keep every activation alive until its next run.
             binding.clear_binding_inputs()
@@ -101,6 +112,11 @@ class Stage:
         finally:
             self._device.wait_in_runs(options, False)
         values.update(zip(self.outputs, results, strict=True))
+
+
+def on_host(array: Any) -> OrtValue:
+    """It points into the array, and does not keep that alive."""
+    return OrtValue.ortvalue_from_numpy(array, _HOST)
 
 
 def to_host(value: Any) -> Any:

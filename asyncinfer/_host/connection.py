@@ -123,7 +123,7 @@ class Connection:
             self.tell(messages.Hurry(None))
 
     def ask(self, kind: Callable[..., tuple[Any, ...]], *fields: Any) -> "Future[bool]":
-        """Send a numbered message. The answer is the worker's `Reply`; False if it has gone."""
+        """Send a numbered message. The answer is the worker's `Replied`; False if it has gone."""
         from concurrent.futures import Future  # Slow to import, and only asyncinfer.gl asks.
 
         question: Future[bool] = Future()
@@ -254,7 +254,7 @@ class Connection:
                     self.tasks.put(functools.partial(self._decode, message, channel))
                 else:
                     self._answer(message, results.unpack(message, channel.peer_memory))
-            elif type(message) is not messages.Reply:
+            elif type(message) is not messages.Replied:
                 self.ledger.hear(message)
             elif self._questions and (question := self._questions.pop(message.number, None)):
                 self.tasks.put(functools.partial(question.set_result, message.succeeded))

@@ -26,7 +26,7 @@ def make_job(
 ) -> JobState:
     connection.ledger.check(model)
     if type(priority) is not int or abs(priority) >> 63:
-        priority = options.priority(priority)
+        priority = options.integer("priority", priority)
     if deadline_ms is not None:
         deadline_ms = options.positive("deadline_ms", deadline_ms)
     began_ms, arena = now_ms(), connection.arena

@@ -13,6 +13,7 @@ worker ignores a message that it has had before.
 An event that is refused raises before it changes anything.
 """
 
+from array import array
 from collections import deque
 from collections.abc import Iterable
 from itertools import count
@@ -29,6 +30,7 @@ from .._vocabulary.errors import (
 )
 from .._vocabulary.records import Phase, Status
 from . import unpolled
+from .conversations import ReplyState
 from .converter import Converter
 from .inputs import Inputs
 from .limits import Limits
@@ -107,6 +109,8 @@ class Ledger:
         self._withdraw(job, error)
         if job.stream:
             self._advance(job.stream)
+        elif type(job) is ReplyState:
+            self._send_replies()
         return True
 
     def cancel(self, job: JobState) -> bool:
@@ -128,6 +132,8 @@ class Ledger:
         self._take_back(job, value)
         if job.stream and job.stream.epoch.unsent:
             self._advance(job.stream)
+        elif type(job) is ReplyState:
+            self._send_replies()
 
     def unchecked(self, model: ModelState, converter: Converter) -> list[JobState]:
         """The jobs to convert. Once there are none, callers convert their own."""
@@ -212,6 +218,15 @@ class Ledger:
         self.reset(stream, last)
         stream.model.streams.pop(stream, None)
 
+    # Conversations.
+
+    def submit_reply(self, reply: ReplyState) -> None:
+        self._admit(reply)
+        self._send_replies()
+
+    def drop_cache(self, reply: ReplyState) -> None:
+        self.post(messages.DropCache(reply.number))
+
     # Models.
 
     def add(self, model: ModelState) -> None:
@@ -255,17 +270,24 @@ class Ledger:
     def hear(self, message: Any) -> None:
         model = self.models.get(getattr(message, "model", 0))
         match message:
+            case messages.Token(number, position, token):
+                if type(reply := self.sent.get(number)) is ReplyState:
+                    reply.tokens[position:] = array("i", [token])
+                    self.wakeups.append(reply.changed)
             case messages.Started(device):
                 self.device = device
             case messages.Broken(error):
                 self.shut(error)
             case messages.Traced(spans):
                 self._recorder.extend(spans)
-            case messages.Opened(_, signature, folder) if model:
-                model.load = model.load._replace(folder=folder, inputs=signature.inputs)
+            case messages.Opened(_, signature, folder, decoder) if model:
+                model.load = model.load._replace(
+                    folder=folder, inputs=signature.inputs, decoder=decoder
+                )
                 model.gives_array = len(signature.outputs) == 1 and not model.load.outputs
                 model.signature, self.has_backlog = signature, True
                 self._show_example(model)
+                self._send_replies()
             case messages.Planned(_, plan) if model:
                 model.plan = plan
             case messages.Progress(_, phase, progress, spent_ms, is_planning) if model:
@@ -290,6 +312,7 @@ class Ledger:
             self._introduce(model)
         for stream in streams:
             self._advance(stream)
+        self._send_replies()
 
     def shut(self, error: Error) -> None:
         self.error = error = self.error or error
@@ -314,7 +337,7 @@ class Ledger:
             self._follow(job)
         self._end_doomed(jobs)
         for job in jobs:
-            if job.phase is HELD and not job.stream:
+            if job.phase is HELD and not job.stream and type(job) is not ReplyState:
                 self._send(job, None)
         for model in list(self.models.values()):
             model.has_unchecked = True
@@ -329,6 +352,7 @@ class Ledger:
                 self.wakeups.append(stream.changed)
         if self.error:
             self.shut(self.error)
+        self._send_replies()
         self.has_backlog = True
         self.limits.offer()
 
@@ -369,12 +393,29 @@ class Ledger:
         epoch.sent[job] = None
         del epoch.unsent[job]
 
-    def _send(self, job: JobState, in_stream: messages.InStream | None) -> None:
+    def _send_replies(self) -> None:
+        """Those that waited for their model, or for the reply before, and need no longer."""
+        for reply in [job for job in self._jobs if type(job) is ReplyState and job.phase is HELD]:
+            try:
+                generate = reply.prepare()
+            except Error as error:
+                self._settle(reply, error.with_traceback(None), ENDED)
+            else:
+                if generate:
+                    self._send(reply, None, generate)
+                    reply.unlink()
+
+    def _send(
+        self,
+        job: JobState,
+        in_stream: messages.InStream | None,
+        generate: messages.Generate | None = None,
+    ) -> None:
         feeds, model = job.inputs.feeds, job.model.load.model
         assert feeds is not None
         job.number = number = self.next_number()
         job.request = messages.Submit(
-            number, model, feeds, job.priority, job.deadline_ms, in_stream
+            number, model, feeds, job.priority, job.deadline_ms, in_stream, generate
         )
         job.phase = SENT
         self.sent[number] = job
@@ -411,6 +452,8 @@ class Ledger:
             return
         self.wakeups.append(job)
         job.keeps_alive = None
+        if type(job) is ReplyState:
+            job.unlink()
         if job.phase is WITHDRAWN:
             self.post(messages.Cancel(job.number))
         elif job in self._jobs:

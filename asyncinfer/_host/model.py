@@ -6,11 +6,13 @@ from typing import Any, get_args
 
 from .._vocabulary import now_ms
 from .._vocabulary.errors import ClosedError, UsageError
-from .._vocabulary.limits import QUICK_MS
+from .._vocabulary.limits import MAX_CONVERSATION_BYTES, QUICK_MS
 from .._vocabulary.plan import Plan, TensorSpec
 from .._vocabulary.records import Status
 from . import options
 from .connection import Connection
+from .conversations import decoder_of
+from .generator import Generator
 from .inputs import size_of
 from .intake import converters_of, make_job
 from .job import Job, result_of
@@ -137,12 +139,23 @@ class Model:
             raise UsageError(f"keep must be 'newest' or 'all', not {keep!r}")
         if deadline_ms is not None:
             deadline_ms = options.positive("deadline_ms", deadline_ms)
-        epoch, priority = Epoch(self._ledger.next_number()), options.priority(priority)
+        epoch, priority = Epoch(self._ledger.next_number()), options.integer("priority", priority)
         stream = StreamState(self._model, epoch, keep, routes, priority, deadline_ms)
         if self._model.signature:
             converters_of(stream, self._connection.arena)
         self._connection.apply(self._ledger.add_stream, stream)
         return Stream(self._connection, stream, self._keeps_alive)
+
+    def generator(self, *, max_bytes: int = MAX_CONVERSATION_BYTES) -> Generator:
+        """Start a conversation with a decoder-only language model. Its cache stays in the worker.
+
+        Any other model raises `ModelError` here once it has been read, and fails a reply before.
+        A reply is refused if the cache could grow past `max_bytes`.
+        """
+        self._ledger.check(self._model)
+        decoder_of(self._model)
+        max_bytes = options.count("max_bytes", max_bytes)
+        return Generator(self._connection, self._model, max_bytes, self._keeps_alive)
 
     def unload(self) -> None:
         """Cancel the model's jobs and free its memory. Returns at once."""

@@ -4,10 +4,13 @@ import math
 import operator
 import os
 import threading
+from array import array
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from .._vocabulary.errors import UsageError
+import numpy as np
+
+from .._vocabulary.errors import InputError, UsageError
 
 
 def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
@@ -25,13 +28,31 @@ def count(name: str, value: Any, *, or_zero: bool = False) -> int:
     return int(value)
 
 
-def priority(value: Any) -> int:
+def integer(name: str, value: Any) -> int:
     try:
         if not abs(number := operator.index(value)) >> 63:
             return number
     except TypeError:
         pass
-    raise UsageError(f"priority must be an integer of at most 63 bits, not {value!r}")
+    raise UsageError(f"{name} must be an integer of at most 63 bits, not {value!r}")
+
+
+def token_ids(name: str, ids: Any) -> "array[int]":
+    """From a list, a set, one id, or a tokenizer's array or tensor of one row."""
+    if isinstance(ids, str | bytes) or hasattr(ids, "ids") or isinstance(ids, Mapping):
+        hint = (
+            "take its 'input_ids'" if isinstance(ids, Mapping) else "use tokenizer.encode(text).ids"
+        )
+        raise InputError(f"{name} must be token ids, not {type(ids).__name__}; {hint}")
+    try:
+        given = np.asarray(ids if hasattr(ids, "shape") or isinstance(ids, int) else list(ids))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} cannot be read as token ids: {error}") from None
+    if given.size and (given.dtype.kind not in "iu" or given.shape[-1:] not in ((), (given.size,))):
+        raise InputError(f"{name} must be one row of integers, not {given.dtype}{[*given.shape]}")
+    if (wrong := given[(given < 0) | (given >= 1 << 31)] if given.size else given).size:
+        raise InputError(f"{name} has {wrong[0]}, which is no token's id")
+    return array("i", given.astype(np.intc).tobytes())
 
 
 def timeout(seconds: Any) -> float | None:

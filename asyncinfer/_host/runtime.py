@@ -15,6 +15,7 @@ from .._vocabulary.records import Mode, Statistics, Status
 from . import options
 from .connection import Connection
 from .frames import Frames
+from .generator import Generator
 from .guest import Spawned
 from .inputs import size_of, unchecked
 from .job import Job
@@ -322,6 +323,9 @@ class Runtime:
         keep: Keep | None = None,
     ) -> Stream:
         return self.model.stream(priority=priority, state=state, deadline_ms=deadline_ms, keep=keep)
+
+    def generator(self, *, max_bytes: int = limits.MAX_CONVERSATION_BYTES) -> Generator:
+        return self.model.generator(max_bytes=max_bytes)
 
 
 def behind_runtime(runtime: Runtime) -> Connection:

@@ -14,8 +14,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import xxhash
 
+from .._vocabulary.decoder import Decoder
 from .._vocabulary.errors import ModelError
 from .._vocabulary.limits import MAX_PLANS
 from .._vocabulary.messages import Configure, Load
@@ -37,6 +39,8 @@ class Entry:
     """It has random operators with a seed, whose sequence lives in one session."""
     has_steady_outputs: bool
     """Their shapes are known to follow from the shapes of the inputs, whatever the numbers."""
+    decoder: Decoder | str
+    """How it generates tokens, or why it cannot."""
     token: str
     """Tells this entry from one that was built later under the same name."""
 
@@ -104,7 +108,8 @@ class Cache:
     def open(self, folder: Path) -> Entry:
         fields = _manifest(folder)["entry"]
         signature = Signature.from_data(fields["signature"])
-        return Entry(**fields | {"folder": folder, "signature": signature})
+        decoder = msgspec.convert(fields["decoder"], Decoder | str)
+        return Entry(**fields | {"folder": folder, "signature": signature, "decoder": decoder})
 
     def publish(self, draft: Entry, name: str, sources: dict[str, str], *, lasting: bool) -> Path:
         """Move a staged entry into place. If another program was first, its entry stands."""

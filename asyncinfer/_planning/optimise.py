@@ -3,6 +3,7 @@
 import secrets
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,13 @@ import onnx
 
 from .._devices import Device
 from .._devices.device import explain
+from .._vocabulary.decoder import FIRST_ROW, Decoder
 from .._vocabulary.errors import ModelError
 from .._vocabulary.messages import Load
 from .._vocabulary.plan import Signature, TensorSpec
 from .cache import Cache, Entry
 from .dataflow import trace
+from .decoders import add_first_row, recognise
 from .graph import Graph
 from .mending import mend
 from .source import ModelFile
@@ -42,7 +45,7 @@ def optimise(load: Load, device: Device, cache: Cache) -> Path:
             try:
                 with cache.space.staging(root) as staged:
                     (folder := staged / name).mkdir()
-                    draft = _draft(source, folder, *save(source, device, folder), reason)
+                    draft = _draft(source, device, folder, *save(source, device, folder), reason)
                     source.check_unchanged()
                     # An entry that was evicted while in use would only evict another in turn.
                     return cache.publish(draft, name, source.digests, lasting=not load.folder)
@@ -75,13 +78,21 @@ def _save_original(source: ModelFile, device: Device, folder: Path) -> tuple[str
     return name, device.session(folder / name, folder, 1, source.load.settings, raw=True)
 
 
-def _draft(source: ModelFile, folder: Path, name: str, session: Any, reason: str | None) -> Entry:
-    is_steady = False
+def _draft(
+    source: ModelFile, device: Device, folder: Path, name: str, session: Any, reason: str | None
+) -> Entry:
+    signature, is_steady = _signature(session, source.ranked), False
+    decoder: Decoder | str = "it is in ORT format"
     if not source.is_ort_format:
         graph = load_graph(folder / name)
         is_steady = trace(graph).unsteady.isdisjoint(graph.outputs)
-    signature, token = _signature(session, source.ranked), secrets.token_hex(8)
-    return Entry(folder, name, signature, reason, source.is_random, source.seeded, is_steady, token)
+        decoder = recognise(signature, graph)
+    if isinstance(decoder, Decoder):
+        more = {FIRST_ROW: "int64"} if not reason and add_first_row(folder / name) else {}
+        appends = decoder.appends and not device.is_gpu
+        decoder = replace(decoder, integers=decoder.integers | more, appends=appends)
+    facts = source.is_random, source.seeded, is_steady, decoder
+    return Entry(folder, name, signature, reason, *facts, secrets.token_hex(8))
 
 
 def _signature(session: Any, ranked: set[str]) -> Signature:

@@ -19,8 +19,8 @@ from .._transport import system
 from .._vocabulary.limits import GIB
 from .._vocabulary.messages import Configure
 
-FORMAT = "plans-4"
-_OLD_FORMATS = "plans-1", "plans-2", "plans-3"
+FORMAT = "plans-5"
+_OLD_FORMATS = "plans-1", "plans-2", "plans-3", "plans-4"
 _STAGING = "staging"
 
 

@@ -6,6 +6,7 @@ MAX_PENDING = 1024
 MAX_PENDING_BYTES = 8 * GIB
 MAX_TENSOR_BYTES = 4 * GIB
 MAX_CACHE_BYTES = 20 * GIB
+MAX_CONVERSATION_BYTES = 2 * GIB
 MAX_NODES = 50_000
 MAX_PLANS = 8
 MAX_BUCKETS = 256
@@ -13,6 +14,9 @@ MAX_THREADS = 1024
 MAX_RESTARTS = 5
 RESTART_WINDOW_S = 60.0
 HANG_TIMEOUT_S = 10.0
+
+PROMPT_CHUNK = 128
+"""How many tokens a generator reads at once. It is fixed, since rounding may depend on it."""
 
 FLOOR = 0.05
 """The share of the time that inference gets when frames leave none."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from .decoder import Decoder
 from .errors import Error
 from .plan import Signature, TensorSpec
 from .records import Phase, Span
@@ -141,6 +142,8 @@ class Load(NamedTuple):
     """The cache entry that it has had. From then on, no other content will do."""
     inputs: tuple[TensorSpec, ...] = ()
     """What an earlier worker found that it takes. Jobs may come before the next has read it."""
+    decoder: Decoder | str | None = None
+    """Likewise how it generates, or why it cannot."""
 
     @property
     def track(self) -> str:
@@ -174,6 +177,26 @@ class InStream(Compact, frozen=True):
     mirror: Mirror | None
 
 
+class Wish(Compact, frozen=True):
+    """How a reply's tokens are chosen, and when they end."""
+
+    max_tokens: int
+    stop: frozenset[int]
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    seed: int
+
+
+class Generate(Compact, frozen=True):
+    tokens: bytes
+    """The whole conversation, prompt included, as C ints."""
+    follows: int
+    known: int
+    """So many of them are as in the reply that this follows, whose cache may still be there."""
+    wish: Wish
+
+
 class Submit(Compact, frozen=True):
     job: int
     """Higher than any before. A job that comes twice runs once."""
@@ -182,6 +205,7 @@ class Submit(Compact, frozen=True):
     priority: int
     deadline_ms: float | None
     in_stream: InStream | None
+    generate: Generate | None = None
 
     @property
     def mirror(self) -> Mirror | None:
@@ -190,6 +214,12 @@ class Submit(Compact, frozen=True):
 
 class EndStream(NamedTuple):
     stream: int
+
+
+class DropCache(NamedTuple):
+    """No further reply will follow this one."""
+
+    job: int
 
 
 class Cancel(Compact, frozen=True):
@@ -259,6 +289,7 @@ class Opened(NamedTuple):
     model: int
     signature: Signature
     folder: str
+    decoder: Decoder | str
 
 
 class Planned(NamedTuple):
@@ -286,7 +317,14 @@ class Ended(Compact, frozen=True):
     batch: int = 0
 
 
-class Reply(NamedTuple):
+class Token(Compact, frozen=True):
+    job: int
+    position: int
+    """In its reply."""
+    id: int
+
+
+class Replied(NamedTuple):
     """To `Echo` and `Forget`."""
 
     number: int

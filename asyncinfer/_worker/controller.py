@@ -222,6 +222,8 @@ class Controller:
                         ticket.stop()
                 case messages.EndStream(stream):
                     jobs.end_stream(stream)
+                case messages.DropCache(job):
+                    jobs.replies.pop(job, None)
                 case messages.Load(model=number) if number not in loaders:
                     loaders[number] = Loader(LoadedModel(message), self)
                     loaders[number].open()
@@ -346,5 +348,5 @@ class Controller:
 
     def _reply(self, number: int, work: Callable[[], bool]) -> None:
         self._computing[False].launch(
-            work, lambda done: self.tell(messages.Reply(number, done is True))
+            work, lambda done: self.tell(messages.Replied(number, done is True))
         )

@@ -12,6 +12,8 @@ from .._vocabulary import messages, now_ms
 from .._vocabulary.errors import Error, InferenceError, JobCancelled, JobDropped
 from .._vocabulary.messages import Submit
 from .models import LoadedModel
+from .pasts import History
+from .replies import ReplySource
 from .runs import Run
 from .sources import Batch, Outcome, Source, StreamSource, WarmUp
 
@@ -32,6 +34,8 @@ class Jobs:
         self.ended = self._last_job = 0
         self.gap_wait_ms = 0.0
         """Time that jobs have been held back for frames, ever."""
+        self.replies: dict[int, ReplySource] = {}
+        """Those whose cache another reply may go on from."""
         self._channel, self._arena, self._scheduler, self._abort = channel, arena, scheduler, abort
         self._runs: dict[int, Run] = {}
         self._streams: dict[int, StreamSource] = {}
@@ -45,6 +49,11 @@ class Jobs:
             self._answer(job, _CANCELLED)
         elif job.in_stream:
             self._push(job, job.in_stream, model)
+        elif job.generate:
+            earlier = self.replies.get(job.generate.follows)
+            past = earlier.past if earlier else History()
+            reply = self.replies[job.job] = ReplySource(model, job, past, self._channel.post)
+            self._admit(reply.start(), reply)
         elif (key := Batch.key(model, job)) is None:
             self._admit(Run(model, job), _SINGLE)
         elif (batch := self._batches.get(key)) and batch.join(job):
@@ -76,6 +85,7 @@ class Jobs:
         for number, stream in list(self._streams.items()):
             if stream.model is model:
                 self._drop_waiting(self._streams.pop(number), error)
+        self.replies = {job: r for job, r in self.replies.items() if r.model is not model}
         for run in list(self.runs_of(model)):
             self.withdraw(run, error)
 
@@ -100,7 +110,6 @@ class Jobs:
         return {place for place in places if type(place) is messages.DeviceBuffer}
 
     def end(self, run: Run, outcome: Outcome, copy_ms: float = 0) -> None:
-        self._scheduler.queue.discard(run)
         source, self.ended = self.sources.pop(run), self.ended + 1
         if type(source) is Batch:
             self._batches = {key: b for key, b in self._batches.items() if b is not source}
@@ -117,7 +126,8 @@ class Jobs:
         for job in run.jobs:
             del self._runs[job.job]
         for successor in following:
-            self._admit(successor, source if type(source) is StreamSource else _SINGLE)
+            self._admit(successor, source if source.lasts else _SINGLE)
+        self._scheduler.queue.discard(run)  # Only now, so that its flow keeps its account.
         for index, job in enumerate(run.jobs):
             if job.job not in self._runs and type(source) is not WarmUp:
                 self._answer(

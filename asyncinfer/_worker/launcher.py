@@ -10,9 +10,9 @@ from .._vocabulary.errors import InferenceError
 from .executors import Executors, attempt
 from .jobs import Jobs
 from .loader import Loader
-from .runs import Run
+from .runs import Results, Run
 from .sessions import Key, SessionStore
-from .tickets import Results, Stretch, Ticket, Workplace, private_feeds
+from .tickets import Stretch, Ticket, Workplace
 from .tracer import Tracer
 
 
@@ -89,7 +89,7 @@ class Launcher:
             run.price()
         forms = scheduler.forms_for(run, now)
         if forms[0].sliced and run.wants_plan:
-            self._loaders[run.flow].hurry(run.priority)
+            self._loaders[run.model.load.model].hurry(run.priority)
         is_bound = all(form.sliced for form in forms)
         if not run.slices:
             if is_bound and self._awaits_plan(run):
@@ -111,17 +111,19 @@ class Launcher:
 
     def _awaits_plan(self, run: Run) -> bool:
         """For a run that is to be sliced. It goes uncut only if no plan can be had."""
-        loader = self._loaders[run.flow]
+        loader = self._loaders[run.model.load.model]
         if run.program or loader.has_failed:
             return False
         loader.give_way_to(run.shapes)
         if not loader.is_busy and not run.has_asked:
             run.has_asked = True
-            loader.plan(run.shapes, lambda: private_feeds(run, self._place.host_memory), None)
+            loader.plan(run.shapes, lambda: run.private_feeds(self._place.host_memory), None)
         return loader.is_busy
 
     def _start(self, run: Run, grant: Grant) -> bool:
-        keeps_feeds = run.wants_plan and self._loaders[run.flow].may_replan(grant.began_ms)
+        keeps_feeds = run.wants_plan and self._loaders[run.model.load.model].may_replan(
+            grant.began_ms
+        )
         outputs = self._jobs.sources[run].outputs(run.model)
         ticket = Ticket(run, grant, outputs, self._place, keeps_feeds)
         for other in self.tickets.values():
@@ -184,7 +186,7 @@ class Launcher:
         run.cost.learn(run.cost_ms)
         if self._tracer:
             self._tracer.copied(ticket.computed_ms, now)
-        loader = self._loaders.get(run.flow)
+        loader = self._loaders.get(run.model.load.model)
         if feeds is not None and loader and loader.may_replan(now) and run.model.entry:
             program, wants_better = run.model.choose(run.shapes)
             if wants_better:

@@ -1,8 +1,10 @@
 """Bringing a model from a path to ready, keeping its plans fit, and telling the host how far."""
 
 import functools
+import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,6 +14,7 @@ from .._devices.device import explain
 from .._devices.program import made_up_feeds
 from .._planning.cache import Cache, Entry, StoredPlan
 from .._vocabulary import messages, now_ms
+from .._vocabulary.decoder import Decoder
 from .._vocabulary.errors import Error, ModelError
 from .._vocabulary.plan import Plan, Shapes, Signature
 from .._vocabulary.records import Phase
@@ -187,6 +190,8 @@ class Loader:
 
     def _with_plans(self, entry: Entry) -> _Opened:
         _check_batching(self.model.load, entry.signature)
+        if isinstance(entry.decoder, Decoder):
+            entry = replace(entry, decoder=_as_configured(entry.decoder, self.model.load))
         return entry, list(
             map(_programs, self._services.cache.plans(entry, self.model.load.slice_ms))
         )
@@ -206,7 +211,8 @@ class Loader:
             for programs in planned:
                 model.adopt(programs)
             self._has_asked = False
-            services.tell(messages.Opened(model.load.model, entry.signature, str(entry.folder)))
+            number, folder = model.load.model, str(entry.folder)
+            services.tell(messages.Opened(number, entry.signature, folder, entry.decoder))
             services.is_prepared(model)
             self.advance()
             services.changed(model)
@@ -276,6 +282,18 @@ def _size(shapes: Shapes) -> int:
 
 def _programs(plans: list[StoredPlan]) -> list[Program]:
     return list(map(Program, plans))
+
+
+def _as_configured(decoder: Decoder, load: messages.Load) -> Decoder:
+    """Many graphs run on past the length that they were trained for, which lies beside them."""
+    if isinstance(load.decoder, Decoder):
+        return load.decoder
+    path = Path(load.path)
+    for folder in path.parents[: 2 if path.parent.name == "onnx" else 1]:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            stated = json.loads((folder / "config.json").read_bytes())["max_position_embeddings"]
+            return replace(decoder, max_length=min(int(stated), decoder.max_length or int(stated)))
+    return decoder
 
 
 def _check_batching(load: messages.Load, signature: Signature) -> None:

@@ -81,7 +81,7 @@ class LoadedModel:
         if entry:  # Runs that are under way still need the names while the entry is rebuilt.
             self.inputs = entry.signature.inputs
             self.outputs = [spec.name for spec in entry.signature.outputs]
-            self.load = self.load._replace(folder=str(entry.folder))
+            self.load = self.load._replace(folder=str(entry.folder), decoder=entry.decoder)
             self.is_per_row = (
                 entry.has_steady_outputs and _share_rows(entry.signature.inputs) and self.is_per_row
             )

@@ -1,19 +1,37 @@
 """A job, or a batch of them, on its way through the model."""
 
 import math
+import mmap
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from .._devices import Device
+from .._devices.program import made_up_feeds
+from .._devices.stage import DevicePointer, to_host
 from .._scheduling import Cost, Task
 from .._transport import tensors
 from .._transport.memory import Arena
 from .._vocabulary import now_ms
 from .._vocabulary.errors import Error
-from .._vocabulary.messages import Packed, Submit, Tiles
+from .._vocabulary.messages import DeviceBuffer, Packed, Submit, Tiles
 from .._vocabulary.plan import Shape, Shapes
 from .models import LoadedModel, Program
 from .sessions import Sessions
+from .state import Zeros
 
 _UNKNOWN = Cost()
+
+Results = list[dict[str, Packed]]
+"""Each job's outputs, ready to send."""
+
+
+class Unbatchable(Exception):
+    """An output's rows do not line up with the inputs' rows, or are not known to."""
+
+    def __init__(self, *, is_certain: bool) -> None:
+        self.is_certain = is_certain
 
 
 class Run(Task):
@@ -45,7 +63,7 @@ class Run(Task):
 
     def price(self) -> None:
         """Look up its cost and its plan. Both may change until it starts."""
-        self.shapes, self.is_priced = self._shapes(), True
+        self.shapes, self.is_priced = self.input_shapes(), True
         model, feeds = self.model, (packed for job in self.jobs for packed in job.feeds.values())
         self.has_pictures = any(type(packed.data) is Tiles for packed in feeds)
         self.cost = model.cost(self.shapes)
@@ -73,13 +91,61 @@ class Run(Task):
         while self.assembled:
             tensors.free(self.assembled.popitem()[1], arena)
 
-    def _shapes(self) -> Shapes:
+    def input_shapes(self) -> Shapes:
         feeds = self.jobs[0].feeds
         if len(self.jobs) > 1:
             rows = sum(map(rows_of, self.jobs))
             return tuple((name, (rows, *feeds[name].shape[1:])) for name in feeds)
         shapes = [(name, packed.shape) for name, packed in feeds.items()]
         return (*shapes, *[(name, shape_of(value)) for name, value in self.state.items()])
+
+    # Executors call these three.
+
+    def feeds(self, memory: Mapping[int, mmap.mmap], device: Device | None) -> dict[str, Any]:
+        """Its inputs. Without a device, those that lie on one are made up."""
+
+        def unpack(name: str, packed: Packed) -> Any:
+            dtype, shape, payload = packed.dtype, packed.shape, packed.data
+            if type(payload) is not DeviceBuffer:
+                return tensors.unpack(packed, memory)
+            if device is None:
+                assert self.model.entry is not None
+                return made_up_feeds(self.model.entry.signature, {name: shape}, 1)[name]
+            return DevicePointer(device.address(payload), dtype, shape)
+
+        each = [{name: unpack(name, p) for name, p in job.feeds.items()} for job in self.jobs]
+        if len(each) > 1:
+            return {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+        for name, value in self.state.items():
+            each[0][name] = np.zeros(*value) if type(value) is Zeros else value
+        return each[0]
+
+    def private_feeds(self, memory: Mapping[int, mmap.mmap]) -> dict[str, Any]:
+        """A copy of its inputs, for the planner."""
+        return {name: private(to_host(value)) for name, value in self.feeds(memory, None).items()}
+
+    def results(self, names: list[str], arena: Arena) -> Results:
+        """The blocks in them now belong to the host."""
+        values = self.values
+        if len(self.jobs) == 1:
+            placed = {n: self.assembled.pop(n) for n in names if n in self.assembled}
+            return [{n: placed.get(n) or tensors.pack(to_host(values[n]), arena) for n in names}]
+        outputs, rows = {name: to_host(values[name]) for name in names}, self.shapes[0][1][:1]
+        if any(getattr(value, "shape", ())[:1] != rows for value in outputs.values()):
+            raise Unbatchable(is_certain=True)
+        results, start = [], 0
+        for job in self.jobs:
+            stop = start + rows_of(job)
+            results.append({n: tensors.pack(v[start:stop], arena) for n, v in outputs.items()})
+            start = stop
+        return results
+
+
+def private(value: Any) -> Any:
+    """The host reuses shared memory as soon as a job has ended."""
+    if type(value) is list:
+        return list(map(private, value))
+    return value.copy() if type(value) is np.ndarray else value
 
 
 def rows_of(job: Submit) -> int:

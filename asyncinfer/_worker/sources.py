@@ -9,9 +9,8 @@ from .._vocabulary.errors import Error, InputError
 from .._vocabulary.messages import Submit
 from .._vocabulary.plan import Shape
 from .models import LoadedModel
-from .runs import Run, rows_of, shape_of
+from .runs import Results, Run, Unbatchable, private, rows_of, shape_of
 from .state import Guess, guesses
-from .tickets import Results, Unbatchable, private
 
 Outcome = Results | Exception
 
@@ -22,6 +21,9 @@ class _NoZeros(Exception):
 
 class Source:
     """A single job."""
+
+    lasts = False
+    """The runs that follow its own are its too."""
 
     def outputs(self, model: LoadedModel) -> list[str]:
         """Those that go back to the host."""
@@ -96,6 +98,8 @@ class Batch(Source):
 
 class StreamSource(Source):
     """One run at a time, in order, with state passed on."""
+
+    lasts = True
 
     def __init__(self, model: LoadedModel, routes: dict[str, str], initial: dict[str, Any]) -> None:
         self.model, self.routes, self.state = model, routes, initial

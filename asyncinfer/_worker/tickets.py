@@ -8,26 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._devices import Device
-from .._devices.program import made_up_feeds, run_slice
-from .._devices.stage import DevicePointer, to_host
+from .._devices.program import run_slice
 from .._scheduling import Grant
 from .._transport import tensors
 from .._transport.memory import Arena
 from .._vocabulary import now_ms
-from .._vocabulary.messages import DeviceBuffer, Packed
 from .._vocabulary.plan import Shape
-from .runs import Run, rows_of
-from .state import Zeros
-
-Results = list[dict[str, Packed]]
-"""Each job's outputs, ready to send."""
-
-
-class Unbatchable(Exception):
-    """An output's rows do not line up with the inputs' rows, or are not known to."""
-
-    def __init__(self, *, is_certain: bool) -> None:
-        self.is_certain = is_certain
+from .runs import Results, Run
 
 
 class Workplace(NamedTuple):
@@ -78,7 +65,7 @@ class Ticket:
         self.began_ms, index = now_ms(), self._first
         if not index and not run.values:
             self.is_first = True
-            run.values = feeds(run, self._place.host_memory, device)
+            run.values = run.feeds(self._place.host_memory, device)
             if run.has_pictures:
                 self.resized_ms = now_ms()
                 if grant.form.sliced or device.is_gpu:
@@ -96,8 +83,8 @@ class Ticket:
         if index < len(self._stages):
             return None
         if self._keeps_feeds:
-            self.feeds_for_planner = private_feeds(run, self._place.host_memory)
-        return self._results()
+            self.feeds_for_planner = run.private_feeds(self._place.host_memory)
+        return run.results(self._outputs, self._place.arena)
 
     def _step(self, first: int, count: int) -> None:
         run, device, began_ms = self.run, self._place.device, now_ms()
@@ -120,52 +107,3 @@ class Ticket:
     def _allocate(self, name: str, dtype: np.dtype[Any], shape: Shape) -> NDArray[Any]:
         self.run.assembled[name], array = tensors.reserve(dtype, shape, self._place.arena)
         return array
-
-    def _results(self) -> Results:
-        """The blocks in them now belong to the host."""
-        run, names, arena = self.run, self._outputs, self._place.arena
-        values = run.values
-        if len(run.jobs) == 1:
-            placed = {n: run.assembled.pop(n) for n in names if n in run.assembled}
-            return [{n: placed.get(n) or tensors.pack(to_host(values[n]), arena) for n in names}]
-        outputs, rows = {name: to_host(values[name]) for name in names}, run.shapes[0][1][:1]
-        if any(getattr(value, "shape", ())[:1] != rows for value in outputs.values()):
-            raise Unbatchable(is_certain=True)
-        results, start = [], 0
-        for job in run.jobs:
-            stop = start + rows_of(job)
-            results.append({n: tensors.pack(v[start:stop], arena) for n, v in outputs.items()})
-            start = stop
-        return results
-
-
-def feeds(run: Run, memory: Mapping[int, mmap.mmap], device: Device | None) -> dict[str, Any]:
-    """The run's inputs. Without a device, those that lie on one are made up."""
-
-    def unpack(name: str, packed: Packed) -> Any:
-        dtype, shape, payload = packed.dtype, packed.shape, packed.data
-        if type(payload) is not DeviceBuffer:
-            return tensors.unpack(packed, memory)
-        if device is None:
-            assert run.model.entry is not None
-            return made_up_feeds(run.model.entry.signature, {name: shape}, 1)[name]
-        return DevicePointer(device.address(payload), dtype, shape)
-
-    each = [{name: unpack(name, packed) for name, packed in job.feeds.items()} for job in run.jobs]
-    if len(each) > 1:
-        return {name: np.concatenate([own[name] for own in each]) for name in each[0]}
-    for name, value in run.state.items():
-        each[0][name] = np.zeros(*value) if type(value) is Zeros else value
-    return each[0]
-
-
-def private_feeds(run: Run, memory: Mapping[int, mmap.mmap]) -> dict[str, Any]:
-    """A copy of the run's inputs, for the planner."""
-    return {name: private(to_host(value)) for name, value in feeds(run, memory, None).items()}
-
-
-def private(value: Any) -> Any:
-    """The host reuses shared memory as soon as a job has ended."""
-    if type(value) is list:
-        return list(map(private, value))
-    return value.copy() if type(value) is np.ndarray else value

@@ -1,0 +1,161 @@
+"""Recognising a decoder-only language model, and sparing it the logits that nobody reads."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import NodeProto, helper, numpy_helper
+
+from .._vocabulary.decoder import FIRST_ROW, IDS, LOGITS, MASK, POSITIONS, Decoder, Past
+from .._vocabulary.plan import Signature, TensorSpec
+from .graph import Graph, attribute, reads
+
+_PAST, _PRESENT = "past_key_values.", "present."
+_PRODUCTS = "MatMul", "FusedMatMul", "MatMulNBits"
+_PER_POSITION = "Cast", "Identity", "Add", "Mul", "Div", "Tanh"
+_ATTENTION, _ATTENTION_PASTS, _ATTENTION_COSINES = "GroupQueryAttention", slice(3, 5), slice(7, 8)
+
+
+class _Lacks(Exception):
+    pass
+
+
+def recognise(signature: Signature, graph: Graph) -> Decoder | str:
+    """Describe the model, or say what keeps it from generating."""
+    try:
+        return _describe(signature, graph)
+    except _Lacks as reason:
+        return str(reason)
+
+
+def add_first_row(path: Path) -> bool:
+    """Give a saved graph the input `FIRST_ROW`, if its last product can be found.
+
+    This comes after optimising, so the nodes, and what they give by default, stay as they were.
+    """
+    model = onnx.load_model_from_string(path.read_bytes())
+    view, graph = Graph(model), model.graph
+    head = list(_head(view))
+    if not head or head[-1].op_type not in _PRODUCTS or model.ir_version < 4 or view.opset < 10:
+        return False
+    index, product = next((i, n) for i, n in enumerate(graph.node) if n.output == head[-1].output)
+    bounds = {FIRST_ROW: 0, f"{FIRST_ROW}.end": np.iinfo(np.int64).max, f"{FIRST_ROW}.axis": 1}
+    graph.initializer.extend(
+        numpy_helper.from_array(np.array([value], np.int64), name) for name, value in bounds.items()
+    )
+    graph.input.append(helper.make_tensor_value_info(FIRST_ROW, onnx.TensorProto.INT64, [1]))
+    rows = helper.make_node("Slice", [product.input[0], *bounds], [f"{FIRST_ROW}.rows"])
+    product.input[0] = rows.output[0]
+    graph.node.insert(index, rows)
+    # ORT lends one tensor's memory to another that is declared to have the same shape.
+    shortened = {node.output[0] for node in head}
+    for value in [value for value in graph.value_info if value.name in shortened]:
+        graph.value_info.remove(value)
+    path.write_bytes(model.SerializeToString())
+    return True
+
+
+def _describe(signature: Signature, graph: Graph) -> Decoder:
+    inputs = {spec.name: spec for spec in signature.inputs if not spec.optional}
+    outputs = {spec.name: spec for spec in signature.outputs}
+    pasts = [spec for name, spec in inputs.items() if name.startswith(_PAST)]
+    if IDS not in inputs or LOGITS not in outputs:
+        missing = [f"input {IDS!r}"] * (IDS not in inputs)
+        missing += [f"output {LOGITS!r}"] * (LOGITS not in outputs)
+        raise _Lacks(f"it has no {' and no '.join(missing)}")
+    if not pasts:
+        raise _Lacks(
+            f"it has no cache, that is no inputs like '{_PAST}0.key'; export it with "
+            "`optimum-cli export onnx --task text-generation-with-past`"
+        )
+    integers = {name: inputs[name] for name in (IDS, MASK, POSITIONS) if name in inputs}
+    if others := [name for name in inputs if name not in integers and not name.startswith(_PAST)]:
+        raise _Lacks(f"it takes {others}, for which a generator has no values")
+    for spec in integers.values():
+        if len(spec.shape or ()) != 2 or not _is_open(spec, 1) or "int" not in spec.dtype:
+            raise _Lacks(f"its input {spec} does not take a row of integers of any length")
+    *leading, vocabulary = outputs[LOGITS].shape or [None]
+    if len(leading) != 2 or not isinstance(vocabulary, int):
+        raise _Lacks(f"its output {outputs[LOGITS]} is not [batch, tokens, a fixed vocabulary]")
+    readers: dict[str, list[NodeProto]] = {}
+    for node in graph.nodes:
+        for name in reads(node):
+            readers.setdefault(name, []).append(node)
+    cache = tuple(_past(spec, outputs, readers, graph) for spec in pasts)
+    return Decoder(
+        pasts=cache,
+        integers={name: spec.dtype for name, spec in integers.items()},
+        vocabulary=vocabulary,
+        token_bytes=sum(p.heads * p.width * np.dtype(p.dtype).itemsize for p in cache),
+        max_length=min(_table_lengths(graph), default=None),
+        appends=MASK in integers and all(_appends(past, readers) for past in cache),
+    )
+
+
+def _is_open(spec: TensorSpec, axis: int) -> bool:
+    return not isinstance((spec.shape or ())[axis], int)
+
+
+def _past(
+    spec: TensorSpec,
+    outputs: dict[str, TensorSpec],
+    readers: dict[str, list[NodeProto]],
+    graph: Graph,
+) -> Past:
+    if (output := _PRESENT + spec.name.removeprefix(_PAST)) not in outputs:
+        raise _Lacks(f"it has no output {output!r} to give {spec.name!r} its next value")
+    if spec.shape and len(spec.shape) == 4 and _is_open(spec, 2):
+        _, heads, _, width = spec.shape
+        if not isinstance(width, int):
+            width = next(_head_widths(spec.name, readers, graph), None)
+        if isinstance(heads, int) and width:
+            return Past(spec.name, output, spec.dtype, heads, width)
+    raise _Lacks(f"its cache {spec} is not [batch, fixed heads, any tokens, a fixed width]")
+
+
+def _head_widths(past: str, readers: dict[str, list[NodeProto]], graph: Graph) -> Iterator[int]:
+    """onnxruntime-genai leaves this size open. The product that follows attention shows it."""
+    for attention in (node for node in readers.get(past, ()) if node.op_type == _ATTENTION):
+        for node in readers.get(attention.output[0], ()):
+            if node.op_type in _PRODUCTS and node.input[1] in graph.constants:
+                depth = attribute(node, "K", graph.constants[node.input[1]].dims[0])
+                yield depth // attribute(attention, "num_heads")
+
+
+def _appends(past: Past, readers: dict[str, list[NodeProto]]) -> bool:
+    """Any other reader would take the buffer's spare room for tokens."""
+    match readers.get(past.input):
+        case [node] if node.op_type == _ATTENTION and past.output not in readers:
+            pairs = zip(node.input[_ATTENTION_PASTS], node.output[1:], strict=False)
+            return (past.input, past.output) in pairs
+    return False
+
+
+def _table_lengths(graph: Graph) -> Iterator[int]:
+    """Of the constants that have a row for each position."""
+    for node in graph.nodes:
+        if node.op_type == _ATTENTION:
+            tables = node.input[_ATTENTION_COSINES]
+        elif node.op_type == "RotaryEmbedding" and node.domain == "com.microsoft":
+            tables = node.input[2:3]
+        else:
+            tables = node.input[:1] if node.op_type == "Gather" and POSITIONS in node.input else []
+        yield from (graph.constants[name].dims[0] for name in tables if name in graph.constants)
+
+
+def _head(graph: Graph) -> Iterator[NodeProto]:
+    """From the logits back, the nodes that treat each position alike and serve nothing else."""
+    producers = {name: node for node in graph.nodes for name in node.output}
+    uses = [*graph.outputs, *(name for node in graph.nodes for name in reads(node))]
+    name = LOGITS
+    while (node := producers.get(name)) and uses.count(name) == 1:
+        varying = [given for given in node.input if given and given not in graph.constants]
+        if node.op_type in _PRODUCTS and varying == node.input[:1]:
+            if not any(attribute(node, key) for key in ("transA", "transBatchA")):
+                yield node
+            return
+        if node.op_type not in _PER_POSITION or len(varying) != 1:
+            return
+        yield node
+        (name,) = varying
