@@ -118,6 +118,10 @@ def take_turns(rounds, **contenders):
     return medians, {name: float(np.median(values / first)) for name, values in figures.items()}
 
 
+def cell(figure, spec):
+    return f"{figure['value']:{spec}} ±{figure['margin']:{spec.lstrip('+')}}"
+
+
 def heading(*cells):
     print()
     row(*cells)

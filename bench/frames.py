@@ -9,13 +9,9 @@ import sys
 import tempfile
 
 import numpy as np
-from common import heading, inputs, model, row
+from common import cell, heading, inputs, model, row
 
 RIVALS = "idle process", "idle process, one thread"
-
-
-def cell(figure, spec):
-    return f"{figure['value']:{spec}} ±{figure['margin']:{spec.lstrip('+')}}"
 
 
 name, *options = sys.argv[1:]

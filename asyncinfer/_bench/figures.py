@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -42,6 +43,8 @@ class Figures:
     ratio: Estimate | None
     """asyncinfer's rate over this one's."""
     age_ms: Estimate | None
+    sooner: Estimate | None
+    """This one's age over asyncinfer's."""
     cpu_percent: Estimate
     gpu_percent: Estimate | None
     frame_ms: list[float] = field(repr=False)
@@ -94,6 +97,7 @@ def _figures(name: str, turns: list[Turn], control: list[Turn], ours: list[Turn]
     work_ms = np.array([np.mean(turn.work_ms) for turn in turns])
     ages_ms = [np.mean(turn.ages_ms) for turn in turns if turn.ages_ms]
     gpu_percent = [turn.gpu_percent for turn in turns if turn.gpu_percent is not None]
+    pairs = [] if turns is control or turns is ours else list(zip(ours, turns, strict=True))
     return Figures(
         strategy=name,
         late_percent=_late(turns, None),
@@ -103,8 +107,11 @@ def _figures(name: str, turns: list[Turn], control: list[Turn], ours: list[Turn]
         p99_ms=estimate([np.percentile(turn.work_ms, 99) for turn in turns]),
         host_ms=estimate([np.mean(turn.host_ms) for turn in turns]),
         per_second=estimate([turn.per_second for turn in turns]),
-        ratio=None if turns is control or turns is ours else _ratio(ours, turns),
+        ratio=_ratio([(a.per_second, b.per_second) for a, b in pairs]),
         age_ms=estimate(ages_ms) if len(ages_ms) > 1 else None,
+        sooner=_ratio(
+            [(fmean(b.ages_ms), fmean(a.ages_ms)) for a, b in pairs if a.ages_ms and b.ages_ms]
+        ),
         cpu_percent=estimate([turn.cpu_percent for turn in turns]),
         gpu_percent=estimate(gpu_percent) if gpu_percent else None,
         frame_ms=[round(ms, 2) for turn in turns for ms in turn.work_ms],
@@ -118,8 +125,8 @@ def _late(turns: Sequence[Turn], others: Sequence[Turn] | None) -> Estimate:
     return Estimate(found.value, found.margin or 300 / sum(len(turn.late) for turn in turns))
 
 
-def _ratio(turns: Sequence[Turn], others: Sequence[Turn]) -> Estimate:
-    logs = estimate(
-        [math.log(a.per_second / b.per_second) for a, b in zip(turns, others, strict=True)]
-    )
+def _ratio(pairs: Sequence[tuple[float, float]]) -> Estimate | None:
+    if len(pairs) < 2:
+        return None
+    logs = estimate([math.log(a / b) for a, b in pairs])
     return Estimate(math.exp(logs.value), math.exp(logs.value) * math.sinh(min(logs.margin, 5)))

@@ -93,12 +93,14 @@ class Harness:
             scene.present()
             work_ms = now_ms() - due_ms
             following_ms = self._wait(due_ms + period_ms * math.ceil(work_ms / period_ms))
-            if counted_from_ms <= due_ms < until_ms - period_ms / 2:
+            if counted_from_ms <= due_ms and (
+                strategy.is_reply or due_ms < until_ms - period_ms / 2
+            ):
                 turn.work_ms.append(work_ms)
                 turn.late.append(following_ms - due_ms > 1.5 * period_ms)
                 turn.host_ms.append(host_ms)
             due_ms = following_ms
-            if due_ms >= until_ms - period_ms / 2:
+            if due_ms >= until_ms - period_ms / 2 or (strategy.is_reply and turn.late):
                 per_second = strategy.per_second(min(until_ms, due_ms))
         turn.per_second, turn.ages_ms = per_second, strategy.ages_ms
         turn.cpu_percent = psutil.cpu_percent()

@@ -13,8 +13,8 @@ from .._pictures.fitting import ImageInput
 from .._vocabulary import now_ms
 from .process import SPAWN, IdleProcess
 from .scene import Renderer
-from .strategies import Asyncinfer, Blocking, Result, Strategy, Thread, WholeRuns
-from .subject import Subject
+from .strategies import Asyncinfer, Blocking, Strategy, Thread, WholeRuns
+from .subject import Result, Subject
 
 _OVERLAY_SIDE = 256
 

@@ -39,7 +39,7 @@ def draw(
     figure.suptitle(title.format(**setting), parse_math=False)
     top, middle, bottom = cast(Any, figure.subfigures(3, 1, height_ratios=[1.15, 1, 0.7]))
     period_ms = 1000 / setting["fps"]
-    _trade_offs(top, results)
+    _trade_offs(top, results, "tokens" if setting.get("reply_tokens") else "inferences")
     scene = "heavy" if "heavy" in results else next(iter(results))
     _frame_times(middle, scene, results[scene], period_ms)
     _timeline(bottom.subplots(), timeline, last_frames[scene])
@@ -50,7 +50,7 @@ def _kind(row: Figures) -> str:
     return row.strategy if row.strategy in _STYLES else "fixed layers a frame"
 
 
-def _trade_offs(figure: Any, results: dict[str, list[Figures]]) -> None:
+def _trade_offs(figure: Any, results: dict[str, list[Figures]], unit: str) -> None:
     axes = figure.subplots(1, len(results), sharex=True, sharey=True, squeeze=False)[0]
     for axis, (scene, rows) in zip(axes, results.items(), strict=True):
         for row in rows:
@@ -63,7 +63,7 @@ def _trade_offs(figure: Any, results: dict[str, list[Figures]]) -> None:
             )
         axis.set_yscale("symlog", linthresh=2)
         axis.set_yticks([0, 1, 2, 5, 20, 100], ["0", "1", "2", "5", "20", "100"])
-        axis.set(title=scene, xlabel="inferences / s", ylim=(0, 130))
+        axis.set(title=scene, xlabel=f"{unit} / s", ylim=(0, 130))
         axis.grid(alpha=0.25)
     axes[0].set_ylabel("late frames, %")
     handles, labels = axes[0].get_legend_handles_labels()

@@ -7,8 +7,8 @@ from typing import Any
 
 from .._transport import system
 from .._vocabulary import now_ms
-from .strategies import Result, WholeRuns
-from .subject import Subject
+from .strategies import WholeRuns
+from .subject import Result, Subject
 
 Infer = Callable[[Any, Subject, int], float]
 """Runs a session on the input of some number, and gives the time at which that was taken."""
@@ -49,7 +49,7 @@ class IdleProcess(WholeRuns):
         self._pipe.send("start")
 
     def begin_frame(self) -> None:
-        while len(self.ages_ms) < self._sent.value:
+        while len(self.results) < self._sent.value:
             self.deliver(self._pipe.recv())
 
     def stop(self) -> None:

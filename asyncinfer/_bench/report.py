@@ -18,6 +18,12 @@ _COLUMNS = {
     "asyncinfer\nover this": ("ratio", ".2f"),
     "age\nms": ("age_ms", ".0f"),
 }
+_REPLY_COLUMNS = {
+    "late frames\n%": ("late_percent", ".1f"),
+    "tokens\nper second": ("per_second", ".0f"),
+    "asyncinfer\nover this": ("ratio", ".2f"),
+    "first token\nms": ("age_ms", ".0f"),
+}
 
 
 def print_json(setting: dict[str, Any], results: dict[str, Rounds]) -> None:
@@ -38,12 +44,15 @@ def print_json(setting: dict[str, Any], results: dict[str, Rounds]) -> None:
 def print_table(setting: dict[str, Any], results: dict[str, Rounds]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0))
     table.add_column("scene and strategy", no_wrap=True)
-    for heading in _COLUMNS:
+    columns, legend = _COLUMNS, "Age runs from an input to its result."
+    if count := setting.get("reply_tokens"):
+        columns, legend = _REPLY_COLUMNS, f"A round has one greedy reply of {count} tokens."
+    for heading in columns:
         table.add_column(heading, justify="right", no_wrap=True)
     for title, rounds in results.items():
         table.add_row(title, style="bold underline")
         for row in summarise(rounds):
-            values = [(getattr(row, name), spec) for name, spec in _COLUMNS.values()]
+            values = [(getattr(row, name), spec) for name, spec in columns.values()]
             cells = [format(value, spec) if value and any(value) else "" for value, spec in values]
             table.add_row(f" {row.strategy}", *cells, style="bold" * (row.strategy == "asyncinfer"))
     out = Console(markup=False, highlight=False)
@@ -55,7 +64,7 @@ def print_table(setting: dict[str, Any], results: dict[str, Rounds]) -> None:
     out.print(
         f"Means of {setting['rounds']} rounds, with 95% intervals; --seconds narrows them. "
         f"{sum(rounds.repeated for rounds in results.values())} more were set aside because the "
-        "machine changed speed. Age runs from an input to its result.\n"
+        f"machine changed speed. {legend}\n"
     )
     verdicts = {title: judge(rounds) for title, rounds in results.items()}
     out.print("asyncinfer against the fastest rival that is as steady, or else the steadiest:")

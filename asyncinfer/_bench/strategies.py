@@ -3,24 +3,19 @@
 import threading
 import time
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import Job, Model, Runtime
 from .._vocabulary import now_ms
-from .subject import Subject
-
-
-class Result(NamedTuple):
-    number: int
-    """Counts the turn's inputs."""
-    taken_ms: float
-    ended_ms: float
+from .subject import Result, Subject
 
 
 class Strategy:
     """No inference, and the interface of the others."""
 
     name = "no inference"
+    is_reply = False
+    """Its turn lasts as long as one reply of a language model, and all its frames count."""
 
     def start(self) -> None:
         self.began_ms = now_ms()
@@ -48,21 +43,19 @@ class WholeRuns(Strategy):
     """Its turn lasts until the first result after time is up, so that no run counts in part."""
 
     def __init__(self, subject: Subject) -> None:
-        self.subject = subject
+        self.subject, self.is_reply = subject, subject.is_reply
 
     def start(self) -> None:
         super().start()
-        self._done, self._ended_ms = 0.0, 0.0
+        self.results: list[Result] = []
 
     def deliver(self, result: Result) -> None:
-        self.ages_ms.append(now_ms() - result.taken_ms)
-        self._done += self.subject.weight(result.number)
-        self._ended_ms = result.ended_ms
+        if not (self.is_reply and self.results):
+            self.ages_ms.append(now_ms() - result.taken_ms)
+        self.results.append(result)
 
     def per_second(self, until_ms: float) -> float | None:
-        if self._ended_ms < until_ms:
-            return None
-        return self._done / (self._ended_ms - self.began_ms) * 1000
+        return self.subject.rate(self.results, self.began_ms, until_ms)
 
 
 class Blocking(WholeRuns):
@@ -73,7 +66,7 @@ class Blocking(WholeRuns):
         self._session = subject.plain_session()
 
     def end_frame(self) -> None:
-        number, taken_ms = len(self.ages_ms), now_ms()
+        number, taken_ms = len(self.results), now_ms()
         self._infer(number)
         self.deliver(Result(number, taken_ms, now_ms()))
 
@@ -177,7 +170,8 @@ class AsyncinferQueue(Asyncinfer):
             self._take(job := jobs.popleft())
             assert job.timing is not None
             self._pace += (job.timing.compute_ms / subject.cost_ms(job.tag[0]) - self._pace) / 8
-        free_ms = max(self._ended_ms, jobs[0].tag[1]) if jobs else now_ms()
+        ended_ms = self.results[-1].ended_ms if self.results else 0.0
+        free_ms = max(ended_ms, jobs[0].tag[1]) if jobs else now_ms()
         free_ms += sum(subject.cost_ms(job.tag[0]) for job in jobs) * self._pace
         free_ms = max(free_ms, now_ms())
         while free_ms < now_ms() + 1.25 * self._period_ms and len(jobs) < 256:

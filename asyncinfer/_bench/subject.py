@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import onnxruntime as ort
@@ -20,6 +20,13 @@ _SIZES = 1, 0.5, 0.75, 0.25
 _STRIDE = 32  # Convolutional networks take images in multiples of this.
 
 
+class Result(NamedTuple):
+    number: int
+    """Counts the turn's inputs."""
+    taken_ms: float
+    ended_ms: float
+
+
 @dataclass(frozen=True)
 class Subject:
     path: Path
@@ -30,6 +37,7 @@ class Subject:
     settings: Settings = DEFAULTS
     costs_ms: Sequence[float] = ()
     """What each of the inputs takes on an idle machine; see `timed`."""
+    is_reply: ClassVar[bool] = False
 
     def plain_session(self, threads: int = 0, *, spins: bool = True) -> Any:
         """A warm session on the same device as asyncinfer, by default with as many threads."""
@@ -58,9 +66,12 @@ class Subject:
     def cost_ms(self, number: int) -> float:
         return self.costs_ms[number % len(self.inputs)]
 
-    def weight(self, number: int) -> float:
-        """How many average inferences this one counts for, so that a turn may end on any."""
-        return self.cost_ms(number) / float(np.mean(self.costs_ms))
+    def rate(self, results: Sequence[Result], began_ms: float, until_ms: float) -> float | None:
+        """In average inferences a second, so that a turn may end on any. None is to go on."""
+        if not results or results[-1].ended_ms < until_ms:
+            return None
+        done = sum(self.cost_ms(result.number) for result in results) / np.mean(self.costs_ms)
+        return float(done) / (results[-1].ended_ms - began_ms) * 1000
 
 
 def of_mixed_shapes(feeds: Feeds, specs: Sequence[TensorSpec]) -> list[Feeds]:

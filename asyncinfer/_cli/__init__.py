@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # The commands run ORT in t
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = parser().parse_args(argv)
     try:
         return int(importlib.import_module(f".{arguments.command}", __name__).run(arguments))
     except (Error, OSError) as error:
@@ -24,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _parser() -> argparse.ArgumentParser:
+def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("asyncinfer")
     parser.add_argument("--version", action="version", version=f"asyncinfer {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -50,6 +51,12 @@ def _parser() -> argparse.ArgumentParser:
         "--all", action="store_true", help="add the weaker rivals, such as a blocking call"
     )
     bench.add_argument("--mixed", action="store_true", help="mix input shapes in every scene")
+    bench.add_argument(
+        "--prompts",
+        type=_counts,
+        metavar="50,500",
+        help="for a language model: how many tokens its prompts have",
+    )
     bench.add_argument("--pipeline", action="store_true", help="render, capture, infer and upload")
     bench.add_argument("--window", action="store_true", help="draw in a window")
     bench.add_argument("--vsync", action="store_true", help="let a window's swap set the pace")
@@ -97,6 +104,10 @@ def _positive(text: str) -> float:
     if not 0 < float(text) < float("inf"):
         raise argparse.ArgumentTypeError(f"{text} is not above 0")
     return float(text)
+
+
+def _counts(text: str) -> list[int]:
+    return [math.ceil(_positive(part)) for part in text.split(",")]
 
 
 def _setting(text: str) -> tuple[str, str]:

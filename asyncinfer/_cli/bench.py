@@ -1,17 +1,18 @@
 """`asyncinfer bench`: the frame-budget benchmark."""
 
+import math
 import os
 import platform
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from .. import Model, Runtime, UsageError
-from .._bench import network, pipeline, process, report, strategies
+from .._bench import network, pipeline, process, replies, report, strategies
 from .._bench.context import Context, NoContext
 from .._bench.harness import Harness, Rounds, gpu_meter, refresh_period_ms
 from .._bench.layers import Layers
@@ -20,10 +21,12 @@ from .._bench.strategies import Strategy
 from .._bench.subject import Subject, of_mixed_shapes
 from .._devices.device import explain
 from .._transport import system
+from .._vocabulary.decoder import Decoder
 from .._vocabulary.settings import Settings, session_options
 from .loading import console, load, load_options, open_runtime, progress_bar
 
 _USUAL_SCENES = "light", "heavy", "varied", "shapes"
+_USUAL_PROMPTS = 50, 500
 _TURN_S = 0.5
 
 
@@ -33,20 +36,23 @@ class _Lineup(NamedTuple):
     layers: Layers | None
 
 
-def run(arguments: Namespace) -> int:
+Rivals = Callable[[Subject], Iterable[Strategy]]
+
+
+def run(arguments: Namespace, more_rivals: Rivals = lambda _: ()) -> int:
     if unknown := set(arguments.scenes or ()) - set(LOADS):
         raise UsageError(f"there is no scene {unknown.pop()!r}; choose from {', '.join(LOADS)}")
     # A GPU takes no cores to draw. Mesa's software driver takes all, and the system often puts its
     # threads on one, so that whatever moves them about would seem to help frames.
     os.environ.setdefault("LP_NUM_THREADS", "1")
     with ExitStack() as stack:
-        _Benchmark(arguments, stack).run()
+        _Benchmark(arguments, stack, more_rivals).run()
     return 0
 
 
 class _Benchmark:
-    def __init__(self, arguments: Namespace, stack: ExitStack) -> None:
-        self._arguments, self._stack = arguments, stack
+    def __init__(self, arguments: Namespace, stack: ExitStack, more_rivals: Rivals) -> None:
+        self._arguments, self._stack, self._more_rivals = arguments, stack, more_rivals
         self._folder = self._new_folder()
         path, self._name = arguments.model, arguments.model and arguments.model.name
         if path is None:
@@ -55,13 +61,19 @@ class _Benchmark:
             console.print(f"No model given: running {self._name}, with seeded random weights.")
         timeline = bool(arguments.plot or arguments.trace)
         self._runtime: Runtime = stack.enter_context(open_runtime(arguments, timeline=timeline))
-        self._model, feeds, _ = load(self._runtime, path, arguments)
+        self._model, feeds, _, self._decoder = load(self._runtime, path, arguments)
         assert self._model.plan is not None
         self._plan = plan = self._model.plan
         options = session_options(dict(arguments.session_option))
         settings = Settings(options, tuple(arguments.custom_ops))
         self._subject = Subject(path, [feeds], plan.device, plan.threads, settings)
-        self._scenes = arguments.scenes or [*_USUAL_SCENES, *["gpu-bound"] * (plan.device != "cpu")]
+        if self._decoder and (arguments.pipeline or arguments.mixed):
+            raise UsageError(f"{self._name} is a language model: --prompts sets its inputs")
+        if arguments.prompts and not self._decoder:
+            self._model.generator()  # It says what the model lacks.
+            raise UsageError("--prompts takes the place of --shape and --example")
+        usual = _USUAL_SCENES[: 2 if self._decoder else None]
+        self._scenes = arguments.scenes or [*usual, *["gpu-bound"] * (plan.device != "cpu")]
         self._period_ms = 1000 / arguments.fps
         self._context = self._open_context()
         self._renderer = Renderer(self._context) if self._context else None
@@ -88,6 +100,7 @@ class _Benchmark:
             "renderer": self._context and self._context.renderer,
             "machine": f"{system.usable_cores()} cores, {platform.machine()} {platform.system()}",
         }
+        setting |= {"reply_tokens": replies.REPLY_TOKENS} if self._decoder else {}
         (report.print_json if arguments.json else report.print_table)(setting, results)
         if arguments.trace:
             self._runtime.timeline().save(arguments.trace)
@@ -98,16 +111,13 @@ class _Benchmark:
 
     def _compare(self, harness: Harness, count: int) -> tuple[dict[str, Rounds], dict[str, int]]:
         """Gives each scene's rounds, and the number of asyncinfer's last frame in it."""
-        mixes = {title: title == "shapes" or self._arguments.mixed for title in self._scenes}
-        lineups = {is_mixed: self._line_up(is_mixed) for is_mixed in set(mixes.values())}
+        cases = self._reply_cases(self._decoder) if self._decoder else self._cases()
         results, last_frames = {}, {}
         with progress_bar() as bar:
-            task = bar.add_task("", total=len(mixes) * count)
-            for title, is_mixed in mixes.items():
-                if not (lineup := lineups[is_mixed]):
-                    continue
-                bar.update(task, description=f"{title} scene", refresh=True)
-                scene = Scene(title, self._period_ms, self._renderer)
+            task = bar.add_task("", total=len(cases) * count)
+            for title, (name, lineup) in cases.items():
+                bar.update(task, description=title, refresh=True)
+                scene = Scene(name, self._period_ms, self._renderer)
                 *rivals, ours = lineup.strategies
                 if lineup.layers:
                     rivals += lineup.layers.strategies(self._period_ms - scene.longest_ms)
@@ -116,6 +126,30 @@ class _Benchmark:
                 )
                 last_frames[title] = self._runtime.statistics().frames - 1
         return results, last_frames
+
+    def _cases(self) -> dict[str, tuple[str, _Lineup]]:
+        """By title, a scene and who runs beside it."""
+        mixes = {name: name == "shapes" or self._arguments.mixed for name in self._scenes}
+        lineups = {is_mixed: self._line_up(is_mixed) for is_mixed in set(mixes.values())}
+        return {name: (name, lineup) for name in mixes if (lineup := lineups[mixes[name]])}
+
+    def _reply_cases(self, decoder: Decoder) -> dict[str, tuple[str, _Lineup]]:
+        cases: dict[str, tuple[str, _Lineup]] = {}
+        plain = vars(replace(self._subject, inputs=()))
+        longest = (decoder.max_length or math.inf) - 2 * replies.REPLY_TOKENS
+        usual = dict.fromkeys(int(min(length, max(1, longest))) for length in _USUAL_PROMPTS)
+        lengths = self._arguments.prompts or list(usual)
+        if max(lengths) > longest:
+            raise UsageError(f"{self._name} leaves room for prompts of at most {longest} tokens")
+        for length in lengths:
+            prompt = replies.made_up_prompt(decoder, length)
+            subject = replies.Prompted(**plain, decoder=decoder, prompt=prompt)
+            lineup = _Lineup(self._open(self._strategies(self._model, subject)), None)
+            cases |= {f"{name}, {length} tokens": (name, lineup) for name in self._scenes}
+        return cases
+
+    def _open(self, made: Iterable[Strategy]) -> list[Strategy]:
+        return [self._stack.enter_context(closing(strategy)) for strategy in made]
 
     def _open_context(self) -> Context | None:
         arguments = self._arguments
@@ -138,7 +172,7 @@ class _Benchmark:
                 raise
             console.print(f"The shapes scene is left out: {reason}.")
             return None
-        made = [self._stack.enter_context(closing(s)) for s in self._strategies(model, subject)]
+        made = self._open(self._strategies(model, subject))
         has_layers = arguments.all and not arguments.pipeline and self._plan.reason is None
         return _Lineup(made, Layers(subject, self._new_folder()) if has_layers else None)
 
@@ -162,19 +196,22 @@ class _Benchmark:
 
     def _strategies(self, model: Model, subject: Subject) -> Iterator[Strategy]:
         arguments, runtime = self._arguments, self._runtime
-        processes = [
-            name for name, (_, spins) in process.SETTINGS.items() if arguments.all or not spins
-        ]
+        may_spin = arguments.all or subject.is_reply  # It pays where operators are so small.
+        processes = [name for name, (_, spins) in process.SETTINGS.items() if may_spin or not spins]
         if arguments.pipeline:
             assert self._renderer is not None
             yield from pipeline.lineup(runtime, model, subject, self._renderer, processes)
             return
         if arguments.all:
             yield strategies.Blocking(subject)
-            yield strategies.Thread(subject, threads=1)
-        yield strategies.Thread(subject)
+            yield strategies.Thread(subject, threads=int(not subject.is_reply))
+        yield strategies.Thread(subject, threads=int(subject.is_reply))
         yield from (process.IdleProcess(name, subject) for name in processes)
-        yield strategies.ours(runtime, model, subject, self._period_ms)
+        yield from self._more_rivals(subject)
+        if isinstance(subject, replies.Prompted):
+            yield replies.Generating(runtime, model, subject)
+        else:
+            yield strategies.ours(runtime, model, subject, self._period_ms)
 
     def _new_folder(self) -> Path:
         return Path(self._stack.enter_context(tempfile.TemporaryDirectory()))

@@ -13,7 +13,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from .. import Model, Runtime, TensorSpec, UsageError
+from .._bench.replies import made_up_prompt, settle
 from .._devices.program import made_up_feeds
+from .._host.model import behind_model
+from .._vocabulary.decoder import Decoder
 from .._vocabulary.plan import Shape, Signature
 
 console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
@@ -31,6 +34,8 @@ class Loaded(NamedTuple):
     feeds: dict[str, Any]
     """The inputs that it is planned for."""
     spent_ms: dict[str, float]
+    decoder: Decoder | None = None
+    """For a language model that is given no inputs, which is planned for a reply instead."""
 
 
 def open_runtime(arguments: Namespace, *, timeline: bool = False) -> Runtime:
@@ -54,6 +59,10 @@ def load(runtime: Runtime, path: Path, arguments: Namespace) -> Loaded:
     model = runtime.load(path, **load_options(arguments))
     _watch(model, lambda: model.inputs is not None)
     assert model.inputs is not None
+    decoder = behind_model(model).load.decoder
+    if isinstance(decoder, Decoder) and not arguments.example and not arguments.shape:
+        settle(model, made_up_prompt(decoder, 16))
+        return Loaded(model, {}, dict(model.status.spent_ms), decoder)
     feeds = _example(arguments.example) if arguments.example else _made_up(model.inputs, arguments)
     if arguments.example or not all(spec.is_static or spec.optional for spec in model.inputs):
         earlier_ms = model.status.spent_ms

@@ -9,7 +9,7 @@ from .loading import load, open_runtime
 
 def run(arguments: Namespace) -> int:
     with open_runtime(arguments) as runtime:
-        model, _, spent_ms = load(runtime, arguments.model, arguments)
+        model, _, spent_ms, _ = load(runtime, arguments.model, arguments)
     assert model.plan is not None
     if arguments.json:
         print(json.dumps(asdict(model.plan) | {"start_up_ms": spent_ms}))

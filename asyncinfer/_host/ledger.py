@@ -270,9 +270,9 @@ class Ledger:
     def hear(self, message: Any) -> None:
         model = self.models.get(getattr(message, "model", 0))
         match message:
-            case messages.Token(number, position, token):
+            case messages.Tokens(number, position, ids):
                 if type(reply := self.sent.get(number)) is ReplyState:
-                    reply.tokens[position:] = array("i", [token])
+                    reply.tokens[position:] = array("i", ids)
                     self.wakeups.append(reply.changed)
             case messages.Started(device):
                 self.device = device

@@ -177,3 +177,7 @@ async def until_ready(connection: Connection, model: ModelState) -> None:
     connection.apply(connection.ledger.awaited, model)
     await current_loop().until(model.settled)
     connection.ledger.check(model)
+
+
+def behind_model(model: Model) -> ModelState:
+    return model._model

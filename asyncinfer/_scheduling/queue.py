@@ -19,6 +19,8 @@ class Task:
     has_pictures = False
     """Its inputs have yet to be resized, which its cost does not count."""
     must_slice = False
+    repeats = False
+    """Uncut, it runs the model again and again for as long as it is granted."""
     is_blocked = False
     """It waits for its model, a plan or a session, and so do those behind it in its flow."""
 

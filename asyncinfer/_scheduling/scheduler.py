@@ -20,6 +20,8 @@ from .queue import Queue, Task
 
 _GRANT_MS = 8.0
 """The most slices granted at once, so that the policy is asked again within a frame."""
+_REPEATS_MS = 50.0
+"""Or of uncut runs in a row. Asking costs a millisecond, once they have emptied the caches."""
 _TINY_SHARE = 0.02  # Of a period, for all tiny jobs together.
 _LEAST_GAP = 0.25
 """Of the time after the end mark. A host with busy threads of its own would seem to leave none."""
@@ -197,11 +199,12 @@ class Scheduler:
             return None
         if self._is_tiny(task, now_ms):
             return granted(None, now_ms + _GRANT_MS, is_tiny=True)
+        most_ms = _REPEATS_MS if task.repeats and not (form.sliced or self._on_gpu) else _GRANT_MS
         if is_free:
-            return granted(None, now_ms + _GRANT_MS)
+            return granted(None, now_ms + most_ms)
         if self._keeps_quiet():
             return None
-        level, limit_ms = self._level(now_ms), now_ms + min(_GRANT_MS, self._allowance_ms)
+        level, limit_ms = self._level(now_ms), now_ms + min(most_ms, self._allowance_ms)
         if level >= Level.OVERLAP:
             return granted(level, limit_ms)
 
@@ -218,6 +221,12 @@ class Scheduler:
         if now_ms >= self._floor_due_ms + frames.is_open * frames.period_ms:
             return granted(Level.LATE_GAP, now_ms)
         return None
+
+    def should_stop(self, grant: Grant, now_ms: float) -> bool:
+        """Whether a task that repeats should end with its present run, ahead of its grant."""
+        if not grant.task.repeats or self._is_free(now_ms):
+            return False
+        return grant.level is None or grant.level >= Level.OVERLAP > self._level(now_ms)
 
     def should_abandon(self, grant: Grant, now_ms: float) -> bool:
         """Whether to stop an uncut run, and start it again as the policy would now have it."""
@@ -305,7 +314,7 @@ class Scheduler:
         has_frames = self.frames.is_running(now_ms)
         most_ms = self.frames.period_ms * _TINY_SHARE - self._tiny_ms if has_frames else QUICK_MS
         return task.cost.most_ms <= most_ms and not (
-            task.must_slice or task.next or task.has_pictures
+            task.must_slice or task.next or task.has_pictures or task.repeats
         )
 
     def _is_behind(self, task: Task, grant: Grant) -> bool:

@@ -20,7 +20,7 @@ from .._vocabulary.messages import (
     Pickled,
     Release,
     Submit,
-    Token,
+    Tokens,
 )
 from . import system
 from .memory import Arena
@@ -30,7 +30,7 @@ _NONE = array("i")
 # The hooks are for the error that a job may end with.
 _encode = msgspec.msgpack.Encoder(enc_hook=pickle.dumps).encode
 _decode = msgspec.msgpack.Decoder(
-    list[Submit | Ended | Token | Release | Cancel | Pickled],
+    list[Submit | Ended | Tokens | Release | Cancel | Pickled],
     dec_hook=lambda _, data: pickle.loads(data),
 ).decode
 

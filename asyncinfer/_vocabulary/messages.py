@@ -317,11 +317,11 @@ class Ended(Compact, frozen=True):
     batch: int = 0
 
 
-class Token(Compact, frozen=True):
+class Tokens(Compact, frozen=True):
     job: int
     position: int
-    """In its reply."""
-    id: int
+    """Of the first, in its reply."""
+    ids: bytes
 
 
 class Replied(NamedTuple):

@@ -57,8 +57,10 @@ class Launcher:
         return False
 
     def review(self, now: float) -> None:
-        """Abandon the uncut runs that the policy would no longer allow."""
+        """Cut short the uncut runs that the policy would no longer allow."""
         for run, ticket in self.tickets.items():
+            if self._scheduler.should_stop(ticket.grant, now):
+                ticket.stop()
             # A seeded model that started again would skip some of its random numbers.
             may_repeat = run.model.entry is not None and not run.model.entry.seeded
             if may_repeat and self._scheduler.should_abandon(ticket.grant, now):
@@ -183,7 +185,7 @@ class Launcher:
 
     def _succeed(self, ticket: Ticket, results: Results, now: float) -> None:
         run, feeds = ticket.run, ticket.feeds_for_planner
-        run.cost.learn(run.cost_ms)
+        run.cost.learn(run.cost_ms / run.laps)
         if self._tracer:
             self._tracer.copied(ticket.computed_ms, now)
         loader = self._loaders.get(run.model.load.model)

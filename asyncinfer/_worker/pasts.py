@@ -36,7 +36,10 @@ class History(NamedTuple):
         return {past.input: tensor for past, tensor in zip(decoder.pasts, tensors, strict=True)}
 
     def with_room(self, decoder: Decoder, length: int, expected: int) -> "Buffer":
-        """Claim a buffer that starts with this, up to `length`. The controller calls it."""
+        """Claim a buffer that starts with this, up to `length`.
+
+        Only the controller may claim what another could. From then on, nobody else can.
+        """
         buffer = self.buffer
         if buffer is None or buffer.claimed != self.length or buffer.capacity < length:
             buffer = Buffer(decoder, self, expected + _SPARE_TOKENS)

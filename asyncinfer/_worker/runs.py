@@ -47,6 +47,8 @@ class Run(Task):
     """What it is to end with, once its executor has let go."""
     started_ms = compute_ms = cost_ms = waited_from_ms = 0.0
     slices_run = 0
+    laps = 1
+    """How many times the model has run for `cost_ms`."""
 
     def __init__(
         self, model: LoadedModel, job: Submit, state: dict[str, Any] | None = None
@@ -85,7 +87,7 @@ class Run(Task):
         self.sessions = sessions
 
     def rewind(self, arena: Arena) -> None:
-        self.values, self.next, self.cost_ms = {}, 0, 0.0
+        self.values, self.next, self.cost_ms, self.laps = {}, 0, 0.0, 1
         self.is_priced = False
         self.use(None)
         while self.assembled:
@@ -99,7 +101,7 @@ class Run(Task):
         shapes = [(name, packed.shape) for name, packed in feeds.items()]
         return (*shapes, *[(name, shape_of(value)) for name, value in self.state.items()])
 
-    # Executors call these three.
+    # Executors call these.
 
     def feeds(self, memory: Mapping[int, mmap.mmap], device: Device | None) -> dict[str, Any]:
         """Its inputs. Without a device, those that lie on one are made up."""
@@ -123,6 +125,10 @@ class Run(Task):
     def private_feeds(self, memory: Mapping[int, mmap.mmap]) -> dict[str, Any]:
         """A copy of its inputs, for the planner."""
         return {name: private(to_host(value)) for name, value in self.feeds(memory, None).items()}
+
+    def repeat(self) -> bool:
+        """For one that `repeats`: make ready to run again, unless it has finished."""
+        return False
 
     def results(self, names: list[str], arena: Arena) -> Results:
         """The blocks in them now belong to the host."""

@@ -79,6 +79,12 @@ class Ticket:
             assert run.slices is not None
             if self.steps[-1].ended_ms + run.slices.usual_ms[index] > grant.until_ms:
                 break
+        while run.repeats and not (grant.form.sliced or self.is_stopping):
+            last = self.steps[-1]
+            if last.ended_ms + last.cost_ms > grant.until_ms or not run.repeat():
+                break
+            run.laps += 1
+            self._step(0, 1)
         self.computed_ms = self.steps[-1].ended_ms
         if index < len(self._stages):
             return None

@@ -1,0 +1,106 @@
+"""The benchmark for a language model. A turn is one reply, and each result a token."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import Model, Runtime
+from .._vocabulary import now_ms
+from .._vocabulary.decoder import IDS, LOGITS, MASK, POSITIONS, Decoder
+from .strategies import WholeRuns
+from .subject import Feeds, Result, Subject
+
+REPLY_TOKENS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompted(Subject):
+    decoder: Decoder
+    prompt: list[int]
+    is_reply = True
+
+    def plain_session(self, threads: int = 0, *, spins: bool = True) -> Any:
+        loop = PlainLoop(super().plain_session(threads, spins=spins), self.decoder)
+        for number in range(3):
+            loop.run(None, self.feeds(number))
+        return loop
+
+    def feeds(self, number: int) -> Feeds:
+        """A prompt starts a reply, and none goes on with it. That never grows too long."""
+        return {"prompt": None if number % (2 * REPLY_TOKENS) else self.prompt}
+
+    def rate(self, results: Sequence[Result], began_ms: float, until_ms: float) -> float | None:
+        """Of the tokens after the first."""
+        if len(results) < REPLY_TOKENS:
+            return None
+        first, last = results[0], results[REPLY_TOKENS - 1]
+        return (REPLY_TOKENS - 1) / max(1e-3, last.ended_ms - first.ended_ms) * 1000
+
+
+class PlainLoop:
+    """Greedy decoding as users write it: the prompt in one run, and the cache fed back."""
+
+    def __init__(self, session: Any, decoder: Decoder) -> None:
+        self._session, self._decoder = session, decoder
+        self._outputs = [LOGITS, *(past.output for past in decoder.pasts)]
+        self._types = {n: t for n, t in decoder.integers.items() if n in (IDS, MASK, POSITIONS)}
+
+    def run(self, _: None, feeds: Feeds) -> None:
+        pasts = self._decoder.pasts
+        if feeds["prompt"]:
+            self._ids, self._length = feeds["prompt"], 0
+            self._cache = {p.input: np.zeros((1, p.heads, 0, p.width), p.dtype) for p in pasts}
+        start, end = self._length, self._length + len(self._ids)
+        rows: Feeds = {IDS: self._ids, MASK: np.ones(end, int), POSITIONS: np.arange(start, end)}
+        given = {name: np.asarray(rows[name], dtype)[None] for name, dtype in self._types.items()}
+        logits, *cache = self._session.run(self._outputs, given | self._cache)
+        self._cache = dict(zip(self._cache, cache, strict=True))
+        self._ids, self._length = [logits[0, -1].argmax()], end
+
+
+class Generating(WholeRuns):
+    """A generator that is polled in each frame, as the manual shows it."""
+
+    name = "asyncinfer"
+
+    def __init__(self, runtime: Runtime, model: Model, subject: Prompted) -> None:
+        super().__init__(subject)
+        self._runtime, self._chat, self._prompt = runtime, model.generator(), subject.prompt
+        settle(model, subject.prompt)
+
+    def start(self) -> None:
+        super().start()
+        self._is_asked = False
+
+    def begin_frame(self) -> None:
+        self._runtime.begin_frame()
+        if not self._is_asked:
+            self._reply = self._chat.generate(self._prompt, max_tokens=REPLY_TOKENS)
+            self._is_asked = True
+        for _ in self._reply.poll():
+            self.deliver(Result(0, self.began_ms, now_ms()))
+
+    def end_frame(self) -> None:
+        self._runtime.end_frame()
+
+    def stop(self) -> None:
+        self._chat.reset()
+
+
+def made_up_prompt(decoder: Decoder, length: int) -> list[int]:
+    return list(map(int, np.random.default_rng(length).integers(0, decoder.vocabulary, length)))
+
+
+def settle(model: Model, prompt: list[int]) -> None:
+    """Have the plans made that such a reply calls for, as an earlier launch would have."""
+    for _ in range(4):
+        model.generator().generate(prompt, max_tokens=REPLY_TOKENS).wait()
+        time.sleep(0.1)
+        if model.plan and not model.status.is_planning:
+            return
+        while model.status.is_planning:
+            time.sleep(0.05)
+        time.sleep(0.5)
