@@ -3,7 +3,7 @@
     python bench/generate.py frames FOLDER [options of `asyncinfer bench`]
     python bench/generate.py conversations FOLDER
 
-FOLDER is one that examples/export_language_models.sh fills. The rival needs one from genai's builder,
+FOLDER is one that .ci/export-language-models makes. The rival needs one from genai's builder,
 and: pip install --no-deps onnxruntime-genai
 """
 
@@ -129,7 +129,7 @@ def conversations(path, _):
                 reply.cancel()
             row(count, ", ".join(map(str, counts)), sum(counts) / 4)
 
-        heading("replies, a third of them cancelled", "worker, MB", "host, MB")
+        heading("replies, a third of them cancelled", "worker's PSS, MB", "host's")
         processes = psutil.Process(runtime.statistics().worker_pid), psutil.Process()
         for number in range(1, 1001):
             if number % 5 == 1:
@@ -141,7 +141,7 @@ def conversations(path, _):
                 time.sleep(dice.random() * 0.05)
                 reply.cancel()
             if number in (100, 250, 500, 750, 1000):
-                row(number, *(process.memory_info().rss / 1e6 for process in processes))
+                row(number, *(process.memory_full_info().pss / 1e6 for process in processes))
 
 
 if __name__ == "__main__":

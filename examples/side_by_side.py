@@ -19,10 +19,11 @@ import numpy as np
 import onnxruntime
 import published
 import pygame
+from frame_graph import FrameGraph
 
 import asyncinfer
 
-SIZE, PERIOD_S = (960, 540), 1 / 60
+SIZE = 960, 540
 
 
 def panning():
@@ -98,9 +99,7 @@ def draw(picture, x):
     write(
         f"{strategy.__name__.replace('_', ' ')}: frame times (SPACE switches)", (4, strip.top + 6)
     )
-    for index, periods in enumerate(history):
-        height, colour = 20 * min(periods, 4), "red" if periods > 1.25 else "green3"
-        screen.fill(colour, (4 * index, strip.bottom - height, 3, height))
+    graph.draw(screen)
 
 
 path, names = published.detector(), published.labels(published.DETECTOR)
@@ -108,11 +107,11 @@ session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 pygame.font.init()
 screen, font = pygame.display.set_mode((SIZE[0], SIZE[1] + 110)), pygame.Font(size=26)
 strategies = itertools.cycle([with_asyncinfer, blocking, thread])
-found, history, running = ((), (), ()), deque(maxlen=SIZE[0] // 4), deque()
+found, running = ((), (), ()), deque()
 pygame.event.post(pygame.Event(pygame.KEYDOWN, key=pygame.K_SPACE))
 
 with asyncinfer.Runtime(path, fps=60) as runtime, ThreadPoolExecutor(1) as pool:
-    stream, began = runtime.stream(), time.perf_counter()
+    stream, graph = runtime.stream(), FrameGraph(SIZE[0])
     for picture, x in filming(sys.argv[1]) if sys.argv[1:] else panning():
         with runtime.frame():
             for event in pygame.event.get():
@@ -125,6 +124,4 @@ with asyncinfer.Runtime(path, fps=60) as runtime, ThreadPoolExecutor(1) as pool:
             found = strategy(picture, x) or found
             draw(picture, x)
         pygame.display.flip()
-        time.sleep(max(0, began + PERIOD_S - time.perf_counter()))
-        history.append((time.perf_counter() - began) / PERIOD_S)
-        began = time.perf_counter()
+        graph.wait()

@@ -10,6 +10,7 @@ from PIL import Image
 from asyncinfer._bench.network import detector
 from asyncinfer._cli import main
 
+from .decoders import appending
 from .helpers import ROOT, XVFB, build, chain, floats, python
 
 QUICK = "--seconds", "0.25", "--json"
@@ -92,6 +93,20 @@ def test_bench_mixes_the_shapes_of_a_model_that_takes_many(small, tmp_path, caps
     assert re.search(r"(?s)shapes: (ahead|level|behind).*Verdict: .* of 1 scene", table)
     assert main(["bench", small, *arguments]) == 1
     assert "takes inputs of one shape" in capsys.readouterr().err
+
+
+def test_bench_and_plan_recognise_a_language_model(tmp_path, small, capsys):
+    (path := tmp_path / "npc.onnx").write_bytes(appending())
+    options = "--scenes", "light", "--prompts", "5,200", "--plot", tmp_path / "plot.png"
+    report = json.loads(python("-m", "asyncinfer", "bench", path, *options, *QUICK))
+    assert list(report["scenes"]) == ["light, 5 tokens", "light, 200 tokens"]
+    for _, *rivals, ours in report["scenes"].values():
+        assert {"thread, one ORT thread", "idle process"} < {row["strategy"] for row in rivals}
+        assert all(row["ratio"]["value"] > 0 and row["sooner"]["value"] > 0 for row in rivals)
+        assert ours["per_second"]["value"] > 0 and ours["age_ms"]["value"] > 0
+    assert main(["plan", str(path)]) == 0 and "on cpu" in capsys.readouterr().out
+    for model, words in [(str(path), "at most 896 tokens"), (small, "no input 'input_ids'")]:
+        assert main(["bench", model, "--prompts", "1000"]) == 1 and words in capsys.readouterr().err
 
 
 def test_bench_runs_the_whole_pipeline_in_a_window(small):

@@ -8,6 +8,7 @@ import pytest
 import asyncinfer
 from asyncinfer._bench.network import detector
 
+from .decoders import appending, concatenating, plain_loop, prompt
 from .helpers import RECURRENT, ROOT, SLICING, beside_frames, chain, floats, plain, python
 from .test_models import CASES
 from .test_real_models import minilm, tokens
@@ -100,6 +101,14 @@ def test_state_stays_on_the_device(gpu):
         step = plain(RECURRENT, {"x": floats(2, 4, seed=seed), "h": state})
         assert_close(stream.push(floats(2, 4, seed=seed)).wait()["y"], step["y"])
         state = step["next"]
+
+
+@pytest.mark.parametrize("source", [concatenating(), appending()], ids=["optimum", "genai"])
+def test_a_conversation_and_its_fork(gpu, source):
+    chat, greedy = gpu.load(source).generator(), plain_loop(source)
+    said = prompt(130) + chat.generate(prompt(130), max_tokens=4).wait()
+    assert said[130:] == greedy(prompt(130), 4)
+    assert chat.fork().generate([1], max_tokens=4).wait() == greedy([*said, 1], 4)
 
 
 def test_long_nodes_are_split_on_a_gpu_too(gpu):

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageGrab
 
+from .decoders import exported
 from .helpers import ROOT, build, chain, python, until
 
 EXAMPLES = ROOT / "examples"
@@ -66,11 +67,12 @@ def stand_ins(tmp_path):
     return tmp_path
 
 
-def shows_a_box(process, display):
+def shows(process, display, least):
+    """So many yellow pixels, and the graph of frame times."""
     time.sleep(0.2)
     assert process.poll() is None
     pixels = np.asarray(ImageGrab.grab(xdisplay=display).convert("RGB"))
-    return (pixels == (255, 255, 0)).all(2).sum() > 3000 and (pixels == (0, 205, 0)).all(2).any()
+    return (pixels == (255, 255, 0)).all(2).sum() > least and (pixels == (0, 205, 0)).all(2).any()
 
 
 @pytest.mark.parametrize("source", ["photographs", "video"])
@@ -85,7 +87,7 @@ def test_side_by_side_in_each_mode(display, stand_ins, source):
         modes = (line for line in process.stdout if not line.startswith("pygame"))
         for mode in ("with_asyncinfer", "blocking", "thread", "with_asyncinfer"):
             assert next(modes) == f"{mode}\n"
-            until(lambda: shows_a_box(process, display), 120)
+            until(lambda: shows(process, display, 3000), 120)
             subprocess.run(
                 ["xdotool", "mousemove", "99", "99", "key", "space"], env=env, check=True
             )
@@ -95,6 +97,31 @@ def test_two_stages(display, stand_ins):
     env = os.environ | {"DISPLAY": display}
     with running(sys.executable, EXAMPLES / "two_stages.py", env=env, cwd=stand_ins) as process:
         assert [process.stdout.readline() for _ in range(3)] == ["cat: Egyptian cat\n"] * 3
+
+
+def test_the_talking_character_is_seen_and_heard_and_answers(display, tmp_path):
+    def is_heard():
+        return sound.exists() and (abs(np.fromfile(sound, np.int16) / 32768) > 0.1).sum() > 500
+
+    sound = tmp_path / "sound.raw"
+    env = os.environ | {
+        "DISPLAY": display,
+        "SDL_AUDIODRIVER": "disk",
+        "SDL_DISKAUDIOFILE": str(sound),
+    }
+    command = (
+        sys.executable,
+        EXAMPLES / "talking_character.py",
+        exported("smollm2-genai-int4").parent,
+    )
+    with running(*command, env=env) as process:
+        said = (line for line in process.stdout if not line.startswith("pygame"))
+        assert re.search("[a-z]{2}", next(said))
+        until(lambda: shows(process, display, 100) and is_heard(), 120)
+        subprocess.run(
+            ["xdotool", "mousemove", "400", "400", "type", "Who are you?\r"], env=env, check=True
+        )
+        assert re.search("[a-z]{2}", next(said))
 
 
 def test_render_loop():

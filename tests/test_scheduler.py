@@ -497,3 +497,15 @@ def test_asking_changes_nothing(on_gpu):
             scheduler.may_plan(now_ms, is_needed=False)
             scheduler.next_look_ms(now_ms, is_waiting=True)
         assert pickle.dumps(scheduler) == before
+
+
+@pytest.mark.parametrize(("options", "granted_ms"), [({}, 50), ({"budget_ms": 3}, 3)])
+def test_a_task_that_repeats_gets_a_long_grant_until_overlap_is_given_up(options, granted_ms):
+    loop = SimulatedLoop(**options)
+    job, scheduler = loop.submit([1.0]), loop.scheduler
+    job.repeats = True
+    grant = scheduler.grant(job, scheduler.forms_for(job, loop.now_ms)[0], loop.now_ms)
+    assert grant.until_ms - grant.began_ms == pytest.approx(granted_ms)
+    assert not scheduler.should_stop(grant, loop.now_ms)
+    scheduler.starved(loop.now_ms)
+    assert scheduler.should_stop(grant, loop.now_ms)

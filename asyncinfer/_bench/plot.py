@@ -35,11 +35,14 @@ def draw(
 ) -> None:
     results = {scene: summarise(rounds) for scene, rounds in scenes.items()}
     figure = Figure(figsize=(11, 8.5), layout="constrained")
-    title = "{model} ({whole_ms:.0f} ms on {device}) beside a {fps:g} Hz loop; {machine}"
+    cost, unit = (
+        ("", "tokens") if "reply_tokens" in setting else ("{whole_ms:.0f} ms ", "inferences")
+    )
+    title = "{model} (" + cost + "on {device}) beside a {fps:g} Hz loop; {machine}"
     figure.suptitle(title.format(**setting), parse_math=False)
     top, middle, bottom = cast(Any, figure.subfigures(3, 1, height_ratios=[1.15, 1, 0.7]))
     period_ms = 1000 / setting["fps"]
-    _trade_offs(top, results, "tokens" if setting.get("reply_tokens") else "inferences")
+    _trade_offs(top, results, unit)
     scene = "heavy" if "heavy" in results else next(iter(results))
     _frame_times(middle, scene, results[scene], period_ms)
     _timeline(bottom.subplots(), timeline, last_frames[scene])

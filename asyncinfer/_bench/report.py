@@ -56,10 +56,9 @@ def print_table(setting: dict[str, Any], results: dict[str, Rounds]) -> None:
             cells = [format(value, spec) if value and any(value) else "" for value, spec in values]
             table.add_row(f" {row.strategy}", *cells, style="bold" * (row.strategy == "asyncinfer"))
     out = Console(markup=False, highlight=False)
-    out.print(
-        "{model} on {device}: {whole_ms} ms whole, {slices} slices. {fps:g} Hz; {renderer}; "
-        "{machine}.".format(**setting)
-    )
+    cost = "" if count else ": {whole_ms} ms whole, {slices} slices"
+    heading = "{model} on {device}" + cost + ". {fps:g} Hz; {renderer}; {machine}."
+    out.print(heading.format(**setting))
     out.print(table)
     out.print(
         f"Means of {setting['rounds']} rounds, with 95% intervals; --seconds narrows them. "

@@ -59,7 +59,11 @@ class Buffer:
         """As both inputs and outputs. The first call copies, so an executor makes it."""
         if not self._bound:
             pasts, (length, earlier, _) = self._decoder.pasts, self._start
-            arrays = [np.zeros(s, p.dtype) for p, (_, s) in zip(pasts, self.shapes, strict=True)]
+            # In one piece it gets huge pages, which are many times quicker to touch first.
+            memory, arrays, start = np.zeros(self.capacity * self._decoder.token_bytes, "u1"), [], 0
+            for past, (_, shape) in zip(pasts, self.shapes, strict=True):
+                arrays.append(np.ndarray(shape, past.dtype, memory, start))
+                start += arrays[-1].nbytes
             for array, tensor in zip(arrays, earlier, strict=False):
                 array[:, :, :length] = tensor[:, :, :length]
             self.tensors, self._start = tuple(arrays), History()
