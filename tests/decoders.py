@@ -11,7 +11,7 @@ _CACHE = """float[B, 2, P, {0}] "past_key_values.0.key", float[B, 2, P, {0}] "pa
     => (float[B, S, 97] logits, float[B, 2, T, {0}] "present.0.key", float[B, 2, T, {0}] "present.0.value")"""
 _WEIGHTS = {
     "words": floats(VOCABULARY, 32),
-    "head": floats(32, VOCABULARY, seed=1) / 4,
+    "head": floats(32, VOCABULARY, seed=1) / 40,
     **{
         name: floats(32, 32, seed=seed) / 3 for seed, name in enumerate(["wq", "wk", "wv", "wo"], 2)
     },

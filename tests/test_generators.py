@@ -28,7 +28,7 @@ from .helpers import (
 from .test_interrupts import assert_settles, at_every_point
 
 LAYOUTS = {"concatenating": concatenating(), "appending": appending()}
-SAMPLED = {"max_tokens": 40, "temperature": 0.9, "top_k": 30, "top_p": 0.95}
+SAMPLED = {"max_tokens": 40, "temperature": 0.2, "top_k": 30, "top_p": 0.95}
 
 
 @pytest.fixture(params=LAYOUTS)

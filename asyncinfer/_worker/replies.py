@@ -22,7 +22,7 @@ from .sampling import sample
 from .sources import Outcome, Source
 
 
-class Pass(Run):
+class ForwardPass(Run):
     """A chunk of the prompt on its way through the model, or one token and then the next."""
 
     def __init__(
@@ -109,10 +109,10 @@ class ReplySource(Source):
         self._prompt_end = self._told = len(self._tokens)
 
     def start(self) -> Run:
-        return Pass(self.model, self._job, self.past, self._tokens)
+        return ForwardPass(self.model, self._job, self.past, self._tokens)
 
     def after(self, run: Run, outcome: Outcome) -> list[Run]:
-        assert isinstance(run, Pass)
+        assert isinstance(run, ForwardPass)
         self.past = run.past
         if fresh := self._tokens[self._told :]:
             self._tell(Tokens(self._job.job, self._told - self._prompt_end, fresh.tobytes()))
