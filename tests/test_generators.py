@@ -1,6 +1,7 @@
 """Conversations, on small models of both layouts and on real exports."""
 
 import collections
+import contextlib
 import gc
 import json
 
@@ -110,7 +111,7 @@ def test_forks_share_a_prompt_that_is_still_being_read(shared_runtime, load, sou
     system, before = load(source).generator(), settled_runs(shared_runtime)
     reading = system.generate(prompt(600), max_tokens=0)
     chats = [system.fork() for _ in range(3)]
-    del system
+    system.close()
     replies = [chat.generate(prompt(4, i), max_tokens=1) for i, chat in enumerate(chats)]
     for index, reply in enumerate(replies):
         assert reply.wait() == greedy(prompt(600) + prompt(4, index), 1)
@@ -124,7 +125,7 @@ def test_any_mix_of_forks_replies_and_cancellations(shared_runtime, model, greed
         chat, action = chats[dice.integers(len(chats))], dice.integers(6)
         if action == 0:
             chats.append(chat.fork())
-        elif not any(other is chat and not reply.done() for other, _, reply in asked):
+        else:
             ids, count = prompt(dice.integers(1, 9), step), int(dice.integers(0, 12))
             before, reply = chat.tokens, chat.generate(ids, max_tokens=count if action > 1 else 300)
             if action == 1:
@@ -135,7 +136,7 @@ def test_any_mix_of_forks_replies_and_cancellations(shared_runtime, model, greed
                 else:
                     chat.reset()
             else:
-                asked.append((chat, before + ids, reply))
+                asked.append(reply)
                 assert reply.wait() == greedy(before + ids, count)
     assert len(asked) > 20
     assert_balanced(shared_runtime)
@@ -174,6 +175,21 @@ def test_a_cancelled_prompt_leaves_no_trace_but_its_forks_are_told(shared_runtim
     assert fork.generate([3], max_tokens=5).wait() == greedy([3], 5)
 
 
+@pytest.mark.parametrize("is_forked", [False, True])
+def test_no_reply_goes_on_from_one_that_failed(shared_runtime, model, is_forked):
+    chat = model.generator()
+    with stopped(shared_runtime):
+        chat.generate(prompt(900), max_tokens=0)
+        chat = chat.fork() if is_forked else chat
+        too_long, between, last = (chat.generate([1], max_tokens=n) for n in (500, 1, 1))
+        between.cancel()
+    with pytest.raises(asyncinfer.LimitError):
+        too_long.wait()
+    with pytest.raises(asyncinfer.StateLostError, match="at most 1,024"):
+        last.wait()
+    assert chat.tokens == prompt(900)
+
+
 def test_a_stop_token_ends_the_reply_and_stays_in_the_conversation(model, greedy):
     expected, chat = greedy(prompt(5), 30), model.generator()
     end = expected.index(stop := expected[10])
@@ -182,15 +198,17 @@ def test_a_stop_token_ends_the_reply_and_stays_in_the_conversation(model, greedy
     assert chat.tokens == prompt(5) + expected[: end + 1]
 
 
-def test_awaiting_and_iterating(model, greedy, run):
+def test_awaiting_and_iterating(load, source, model, greedy, run):
+    cut = load(source, slice_ms=0)  # So slow that a thousand tokens outlast the cancelling.
+
     async def main():
         reply = model.generator().generate(prompt(5), max_tokens=30)
         assert [token async for token in reply] == await reply == greedy(prompt(5), 30)
-        chat, heard = model.generator(), []
+        chat, heard = cut.generator(), []
         async for token in (reply := chat.generate(prompt(5), max_tokens=1000)):
             heard.append(token)
-            if len(heard) == 3 and not reply.cancel():
-                return
+            if len(heard) == 3:
+                assert reply.cancel()
         assert chat.tokens == prompt(5) + heard == prompt(5) + greedy(prompt(5), 3)
 
     run(main)
@@ -299,6 +317,8 @@ def test_caches_go_with_their_conversations_even_if_replies_are_kept(source):
             replies.append(chat.generate(prompt(900), max_tokens=1))
             replies.append(chat.fork().generate([1], max_tokens=1))
             replies[-1].wait()
+            with contextlib.suppress(asyncinfer.LimitError):
+                chat.generate([1], max_tokens=LENGTH)
         return worker(runtime).memory_info().rss
 
     replies = []
@@ -343,7 +363,7 @@ def test_ctrl_c_at_every_point(shared_runtime, load):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_sampling_gives_each_token_its_share(temperature, top_k, top_p, weights, dtype):
     logits = np.array([0, np.log(8), -np.inf, np.log(4), np.log(2)], dtype)
-    wish = Wish(1, frozenset(), temperature, top_k, top_p, 0)
+    wish = Wish(1, frozenset(), temperature, top_k or 0, top_p, 0)
     counts = collections.Counter(sample(logits, wish, chance) for chance in np.arange(1000) / 1000)
     shares = [counts[token] / 1000 for token in range(5)]
     assert shares == pytest.approx(np.divide(weights, sum(weights)), abs=0.002)

@@ -5,6 +5,7 @@ replies, a fork is a second reference to its last link, and a new worker loses n
 """
 
 from array import array
+from collections.abc import Sequence
 
 from .._vocabulary import messages, now_ms
 from .._vocabulary.decoder import Decoder
@@ -25,10 +26,11 @@ class Link:
 class ReplyState(JobState):
     link: Link | None = None
     """Until it is sent."""
-    needs: JobState | None = None
-    """A reply that was in progress when this was asked for."""
-    is_forked = False
-    """That reply is another conversation's, whose cancelling this one would not know of."""
+    follows: Sequence["ReplyState"] = ()
+    """The replies of its conversation that were in progress when this was asked for."""
+    inherits: Sequence["ReplyState"] = ()
+    """Likewise another's, when that was forked. Nobody here would know that one was cancelled."""
+    is_inherited = False
     given = 0
     """How many tokens the caller has had."""
 
@@ -84,10 +86,13 @@ class ReplyState(JobState):
         self._check_length(decoder, len(before))
         if not is_due:
             return None
-        needs = self.needs
-        if needs and needs.outcome != "done" and (self.is_forked or needs.outcome == "failed"):
-            remedy = "; call reset(), or fork again" * self.is_forked
-            raise StateLostError(f"the reply that this one follows failed: {needs.value}{remedy}")
+        for other in (*self.inherits, *self.follows):
+            is_foreign = other in self.inherits
+            if other.outcome == "failed" or (is_foreign and other.outcome != "done"):
+                remedy = "; call reset(), or fork again" * is_foreign
+                raise StateLostError(
+                    f"a reply before this one did not finish: {other.value}{remedy}"
+                )
         self.before, follows = before, last.reply.number if last else 0
         return messages.Generate((before + self.prompt).tobytes(), follows, len(before), self.wish)
 
@@ -95,7 +100,7 @@ class ReplyState(JobState):
         """Once it has been sent or has ended, let go of what came before."""
         if self.link and self.number:
             self.link.previous = None
-        self.link = self.needs = None
+        self.link, self.follows, self.inherits = None, (), ()
 
     def _check_length(self, decoder: Decoder, before: int) -> None:
         length, affordable = before + len(self.prompt), self.max_bytes // decoder.token_bytes
@@ -122,8 +127,9 @@ def last_of(link: Link | None) -> Link | None:
 def decoder_of(model: ModelState) -> Decoder | None:
     """None until the model has been read."""
     if isinstance(decoder := model.load.decoder, str):
+        hint = "; load it without outputs=" * bool(model.load.outputs)
         raise ModelError(
             f"{model.load.label} is not a decoder-only language model as optimum and "
-            f"onnxruntime-genai export them: {decoder}"
+            f"onnxruntime-genai export them: {decoder}{hint}"
         )
     return decoder

@@ -95,8 +95,8 @@ class Generator:
         self._connection, self._model, self._max_bytes = connection, model, max_bytes
         self._keeps_alive = keeps_alive
         self._link: Link | None = None
-        self._inherited: ReplyState | None = None
-        """The reply that was in progress when this was forked."""
+        self._inherited: list[ReplyState] = []
+        """The replies that were in progress when this was forked."""
         self._pending: list[ReplyState] = []
         self._is_closed = False
 
@@ -121,7 +121,7 @@ class Generator:
             temperature: With 0 the likeliest token is taken, and the next three do not matter.
             top_k: Choose among so many of the likeliest tokens.
             top_p: Then among the fewest whose chances add up to this.
-            seed: The same conversation and seed give the same reply.
+            seed: The same calls with the same seed give the same replies.
             stop: Tokens that end the reply. The conversation keeps them, and the reply does not.
         """
         if not (prompt := options.token_ids("the prompt", ids)):
@@ -132,7 +132,7 @@ class Generator:
             max_tokens=min(options.count("max_tokens", max_tokens, or_zero=True), _MOST),
             stop=frozenset(options.token_ids("stop", () if stop is None else stop)),
             temperature=options.positive("temperature", temperature, or_zero=True),
-            top_k=None if top_k is None else min(options.count("top_k", top_k), _MOST),
+            top_k=min(options.count("top_k", top_k or 0, or_zero=True), _MOST),
             top_p=None if top_p is None else float(top_p),
             seed=int.from_bytes(os.urandom(7)) if seed is None else options.integer("seed", seed),
         )
@@ -152,50 +152,55 @@ class Generator:
             return link.reply.transcript().tolist() if link else []
 
     def fork(self) -> "Generator":
-        """Give a conversation that starts as this one stands once its present reply has ended."""
+        """Give a conversation that starts as this one stands once its replies have ended."""
         other = Generator(self._connection, self._model, self._max_bytes, self._keeps_alive)
         with self._connection.lock:
             self._check()
-            other._link, other._inherited = self._link, self._in_progress() or self._inherited
+            self._forget_ended()
+            other._link, other._inherited = self._link, self._inherited + self._pending
+            for reply in self._pending:
+                reply.is_inherited = True
         return other
 
     def reset(self) -> None:
-        """Cancel its replies, and start afresh."""
+        """Cancel its replies, except those that a fork goes on from, and start afresh."""
         with self._connection.lock:
             for reply in reversed(self._pending):
-                self._connection.apply(self._connection.ledger.cancel, reply)
-            self._link, self._inherited, self._pending = None, None, []
+                if not reply.is_inherited:
+                    self._connection.apply(self._connection.ledger.cancel, reply)
+            self._link, self._inherited, self._pending = None, [], []
 
     def close(self) -> None:
         """Like `reset`, for good. Dropping a generator frees its cache too."""
         self._is_closed = True
         self.reset()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def _append(self, reply: ReplyState) -> None:
         self._check()
-        ledger, inherited = self._connection.ledger, self._inherited
-        reply.is_forked = inherited is not None and not _is_done(inherited)
-        reply.needs = inherited if reply.is_forked else self._in_progress()
-        reply.link = link = Link(reply, last_of(self._link))
-        ledger.limits.check(reply.inputs.nbytes)
-        reply.prepare()
+        self._forget_ended()
+        ledger, link = self._connection.ledger, Link(reply, last_of(self._link))
         forget = functools.partial(self._connection.apply, ledger.drop_cache, reply)
         weakref.finalize(link, self._connection.tasks.put, forget).atexit = False
-        ledger.submit_reply(reply)
-        self._link, self._pending = (
-            link,
-            [*(r for r in self._pending if r.phase < WITHDRAWN), reply],
-        )
+        try:
+            reply.link, reply.follows, reply.inherits = link, self._pending, self._inherited
+            ledger.submit_reply(reply)
+        except BaseException:
+            ledger.cancel(reply)
+            reply.unlink()
+            raise
+        self._link, self._pending = link, [*self._pending, reply]
 
-    def _in_progress(self) -> ReplyState | None:
-        link = last_of(self._link)
-        return link.reply if link and link.reply.phase < WITHDRAWN else None
+    def _forget_ended(self) -> None:
+        self._pending = [reply for reply in self._pending if reply.phase < WITHDRAWN]
+        self._inherited = [r for r in self._inherited if r.phase < WITHDRAWN or r.outcome != "done"]
 
     def _check(self) -> None:
         if self._is_closed:
             raise ClosedError("the generator is closed")
         self._connection.ledger.check(self._model)
-
-
-def _is_done(reply: ReplyState) -> bool:
-    return reply.phase >= WITHDRAWN and reply.outcome == "done"

@@ -221,6 +221,8 @@ class Ledger:
     # Conversations.
 
     def submit_reply(self, reply: ReplyState) -> None:
+        self.limits.check(reply.inputs.nbytes)
+        reply.prepare()
         self._admit(reply)
         self._send_replies()
 

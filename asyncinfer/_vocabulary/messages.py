@@ -183,7 +183,7 @@ class Wish(Compact, frozen=True):
     max_tokens: int
     stop: frozenset[int]
     temperature: float
-    top_k: int | None
+    top_k: int
     top_p: float | None
     seed: int
 

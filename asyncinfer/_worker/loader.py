@@ -292,7 +292,8 @@ def _as_configured(decoder: Decoder, load: messages.Load) -> Decoder:
     for folder in path.parents[: 2 if path.parent.name == "onnx" else 1]:
         with suppress(OSError, ValueError, LookupError, TypeError):
             stated = json.loads((folder / "config.json").read_bytes())["max_position_embeddings"]
-            return replace(decoder, max_length=min(int(stated), decoder.max_length or int(stated)))
+            if type(stated) is int and stated > 0:
+                return replace(decoder, max_length=min(stated, decoder.max_length or stated))
     return decoder
 
 

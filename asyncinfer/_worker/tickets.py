@@ -79,6 +79,8 @@ class Ticket:
             assert run.slices is not None
             if self.steps[-1].ended_ms + run.slices.usual_ms[index] > grant.until_ms:
                 break
+        if self._keeps_feeds and index == len(self._stages):
+            self.feeds_for_planner = run.private_feeds(self._place.host_memory)
         while run.repeats and not (grant.form.sliced or self.is_stopping):
             last = self.steps[-1]
             if last.ended_ms + last.cost_ms > grant.until_ms or not run.repeat():
@@ -88,8 +90,6 @@ class Ticket:
         self.computed_ms = self.steps[-1].ended_ms
         if index < len(self._stages):
             return None
-        if self._keeps_feeds:
-            self.feeds_for_planner = run.private_feeds(self._place.host_memory)
         return run.results(self._outputs, self._place.arena)
 
     def _step(self, first: int, count: int) -> None:
