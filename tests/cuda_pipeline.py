@@ -6,13 +6,23 @@ import numpy as np
 
 import asyncinfer
 from asyncinfer._bench.context import Context
+from asyncinfer.gl import _api, _cuda
 
 from .gl.scenery import noise, show
+from .gl.strict import StrictDriver
 from .helpers import build, until
 
-MODEL = build("g (float[1, 24, 32, 4] x) => (float[1, 24, 32, 4] y) { a = Neg(x) y = Abs(a) }")
+MODEL = build("g (float[1, 24, 32, 4] x) => (float[1, 24, 32, 4] y) { y = Identity(x) }")
+
+
+def copy_if_idle(bridge, slot, *arguments, copy=_cuda.Bridge.copy, **options):
+    strict.assert_idle(slot.name)
+    copy(bridge, slot, *arguments, **options)
+
 
 with Context(), asyncinfer.Runtime(MODEL, device="cuda", cache_dir=sys.argv[1]) as runtime:
+    strict = StrictDriver(_api.find, _api.find("glGetIntegerv", "vup"))
+    _api.find, _cuda.Bridge.copy = strict.find, copy_if_idle
     runtime.wait_ready()
     stream, gl, paths = runtime.stream(), asyncinfer.gl, set()
     with (
@@ -20,6 +30,7 @@ with Context(), asyncinfer.Runtime(MODEL, device="cuda", cache_dir=sys.argv[1]) 
         gl.Upload(stream) as upload,
         gl.Readback() as readback,
     ):
+        assert "cuda.bindings.driver" in sys.modules
         until(
             lambda: (
                 capture._bridge.is_open(),

@@ -1,7 +1,6 @@
 """Small language models in both exporters' layouts, and a plain ONNX Runtime loop to hold ours against."""
 
 import numpy as np
-import pytest
 
 from .helpers import ROOT, build, floats, session
 
@@ -54,9 +53,7 @@ def appending():
 
 
 def exported(name):
-    if not (path := ROOT / "bench/models/language" / name / "model.onnx").exists():
-        pytest.skip("it needs the models that .ci/export-language-models makes")
-    return path
+    return ROOT / "bench/models/language" / name / "model.onnx"
 
 
 def prompt(length, seed=0, vocabulary=VOCABULARY):

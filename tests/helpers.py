@@ -140,8 +140,9 @@ def stopped(runtime):
     """Whatever is sent meanwhile reaches the worker all at once."""
     process = worker(runtime)
     process.suspend()
-    until(lambda: process.status() == psutil.STATUS_STOPPED)
     try:
+        if os.name == "posix":  # A signal takes a moment.
+            until(lambda: process.status() == psutil.STATUS_STOPPED)
         yield process
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -2,6 +2,7 @@
 
 import math
 import random
+import statistics
 from dataclasses import dataclass
 
 from asyncinfer._scheduling import Cost, Grant, Scheduler, SliceCosts, Task
@@ -33,10 +34,15 @@ class SimulatedLoop:
     real one does.
     """
 
+    gpu_slots = 1
+
     def __init__(self, hz=62.5, work_ms=12.0, *, tail_ms=0.0, tail_is_seen=True, slowdown=3,
                  jitter_ms=0.0, vsync="after", hitches=0.0, seed=1,
                  borrowing_slowdown=None, **options):  # fmt: skip
-        slots, self.borrowing_slowdown = 1 if options.get("on_gpu") else 8, borrowing_slowdown
+        slots, self.borrowing_slowdown = (
+            self.gpu_slots if options.get("on_gpu") else 8,
+            borrowing_slowdown,
+        )
         self.scheduler = Scheduler(slots=slots, borrows=bool(borrowing_slowdown), **options)
         self.period_ms, self.work_ms, self.tail_ms = 1000 / hz, work_ms, tail_ms
         self.slowdown, self.jitter_ms, self.vsync = slowdown, jitter_ms, vsync
@@ -178,7 +184,10 @@ class SimulatedLoop:
         self._take_marks()
         grant, self._asleep_until_ms = running.grant, 0.0
         del self.running[grant.task]
-        self.scheduler.finished(grant, self.now_ms - grant.began_ms, self.now_ms)
+        self.scheduler.finished(grant, self._took_ms(running), self.now_ms)
+
+    def _took_ms(self, running):
+        return self.now_ms - running.grant.began_ms
 
     def _finish(self, running):
         job = running.grant.task
@@ -194,3 +203,60 @@ class SimulatedLoop:
             self.scheduler.queue.discard(job)
             if job is self._endless:
                 self.saturate(job.true_ms, like=job)
+
+
+class SharedGpuLoop(SimulatedLoop):
+    """Drawing and inference stand in one queue, and nothing in it can be pre-empted.
+
+    A frame's drawing joins the queue at its end mark, and varies by `spread`. With `has_timer` the
+    scheduler hears how long it went on, as from a `FrameTimer`.
+    """
+
+    def __init__(self, hz, load, *, in_flight=2, has_timer=True, spread=0.05, latency_ms=0.2):
+        self.gpu_slots, self._has_timer, self._latency_ms = in_flight, has_timer, latency_ms
+        self._queue, self._tails_ms, self._drawing = [], [], (load * 1000 / hz, spread)
+        super().__init__(hz, work_ms=50 / hz, on_gpu=True)
+
+    def saturate(self, costs_ms, like=None):
+        """Three jobs are waiting at all times."""
+        self._first = like or self.submit(costs_ms)
+        while len(self.scheduler.queue._tasks) < 3:
+            self.submit(costs_ms, like=self._first)
+
+    def submit(self, *arguments, **options):
+        job = super().submit(*arguments, **options)
+        job.pipelines = self.gpu_slots > 1
+        return job
+
+    def _frame(self):
+        self._marks.append((True, self.now_ms, self._cpu_ms))
+        self._cpu_ms += self.work_ms
+        self._idle_until(self.now_ms + self.work_ms)
+        self._marks.append((False, ended_ms := self.now_ms))
+        usual_ms, spread = self._drawing
+        drawing = Running(None, [], usual_ms * (1 + spread * self._dice.uniform(-1, 1)))
+        self._queue.append(drawing)
+        while drawing.left_ms > 1e-6:
+            self._step()
+        self._tails_ms = [*self._tails_ms[-6:], self.now_ms - ended_ms]
+        self.scheduler.gpu_tail_ms = statistics.median(self._tails_ms) * self._has_timer
+        self._wait_for_refresh()
+        self.frame += 1
+
+    def _step(self):
+        if self.now_ms >= self._asleep_until_ms - 1e-6:
+            self._look()
+        self.now_ms = round(self.now_ms + STEP_MS, 6)
+        head = self._queue[0] if self._queue else None
+        if head and (not head.grant or self.now_ms > head.grant.began_ms + self._latency_ms + 1e-6):
+            head.left_ms -= STEP_MS
+            if head.left_ms < 1e-6 and self._queue.pop(0).grant:
+                self._finish(head)
+                self.saturate(self._first.true_ms, self._first)
+
+    def _start(self, job, grant):
+        super()._start(job, grant)
+        self._queue.append(self.running[job])
+
+    def _took_ms(self, running):
+        return sum(running.costs_ms)

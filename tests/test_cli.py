@@ -2,13 +2,15 @@ import json
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from onnxruntime import OrtHardwareDeviceType
 from PIL import Image
 
 from asyncinfer._bench.network import detector
-from asyncinfer._cli import main
+from asyncinfer._cli import doctor, main
 
 from .decoders import appending
 from .helpers import ROOT, XVFB, build, chain, floats, python
@@ -54,8 +56,9 @@ def test_mistakes_get_one_line(tmp_path, capsys, arguments, words):
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.needs("gl")
 def test_doctor_reports_and_names_a_clash_of_packages(tmp_path):
-    assert "no problems found" in python("-m", "asyncinfer", "doctor")
+    assert "both installed" not in python("-m", "asyncinfer", "doctor", check=False).stdout
     for name in ("onnxruntime", "onnxruntime_gpu"):
         (folder := tmp_path / f"{name}-1.0.dist-info").mkdir()
         (folder / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
@@ -70,6 +73,22 @@ def test_doctor_reports_and_names_a_clash_of_packages(tmp_path):
     assert report["devices"]["cpu"]["loads"] and "version" in report["gl"]
 
 
+@pytest.mark.needs("linux")
+def test_doctor_names_a_gpu_that_is_unused_and_what_to_install(monkeypatch, capsys):
+    gpus = [
+        SimpleNamespace(type=OrtHardwareDeviceType.GPU, vendor_id=n)
+        for n in (0x10DE, 0x1002, 0x1414)
+    ]
+    monkeypatch.setattr(doctor, "get_hardware_devices", lambda: gpus)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("VK_ICD_FILENAMES", "/nowhere.json")
+    assert main(["doctor", "--json"]) == 1
+    nvidia, amd = json.loads(capsys.readouterr().out)["problems"]
+    assert re.search(r"(?s)NVIDIA GPU is unused.*\[cuda\] extra", nvidia)
+    assert re.search("(?s)AMD GPU is unused.*Vulkan", amd)
+
+
+@pytest.mark.needs("gl")
 def test_bench_runs_every_strategy_and_draws(small, tmp_path):
     files = "--plot", tmp_path / "plot.png", "--trace", tmp_path / "trace.json"
     scenes = "--scenes", "light,varied,spell"
@@ -86,6 +105,7 @@ def test_bench_runs_every_strategy_and_draws(small, tmp_path):
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 
 
+@pytest.mark.needs("gl")
 def test_bench_mixes_the_shapes_of_a_model_that_takes_many(small, tmp_path, capsys):
     (path := tmp_path / "any size.onnx").write_bytes(detector(0, 0))
     arguments = "--scenes", "shapes", "--seconds", "0.25"
@@ -95,6 +115,7 @@ def test_bench_mixes_the_shapes_of_a_model_that_takes_many(small, tmp_path, caps
     assert "takes inputs of one shape" in capsys.readouterr().err
 
 
+@pytest.mark.needs("gl")
 def test_bench_and_plan_recognise_a_language_model(tmp_path, small, capsys):
     (path := tmp_path / "npc.onnx").write_bytes(appending())
     options = "--scenes", "light", "--prompts", "5,200", "--plot", tmp_path / "plot.png"
@@ -109,6 +130,7 @@ def test_bench_and_plan_recognise_a_language_model(tmp_path, small, capsys):
         assert main(["bench", model, "--prompts", "1000"]) == 1 and words in capsys.readouterr().err
 
 
+@pytest.mark.needs("x11")
 def test_bench_runs_the_whole_pipeline_in_a_window(small):
     table = python(
         "-m",
@@ -128,6 +150,7 @@ def test_bench_runs_the_whole_pipeline_in_a_window(small):
     )
 
 
+@pytest.mark.needs("linux")
 def test_bench_says_why_there_is_no_gl_and_runs_the_logic_scene(small):
     done = python(
         "-m",
@@ -142,6 +165,7 @@ def test_bench_says_why_there_is_no_gl_and_runs_the_logic_scene(small):
     assert list(json.loads(done.stdout)["scenes"]) == ["logic"]
 
 
+@pytest.mark.needs("index")
 def test_a_built_wheel_runs_outside_the_checkout(tmp_path, small):
     python("-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
     python(

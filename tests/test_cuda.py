@@ -1,124 +1,241 @@
-"""The CUDA call sequence, against a strict double. No GPU is involved unless `-m gpu` is given."""
+"""ONNX Runtime's real CUDA provider and the real cuda-bindings, over the stand-ins in tests/cuda.
 
+Kernels do nothing there, so only models of pure copies give numbers to check.
+"""
+
+import collections
 import json
 import re
+import shutil
 
+import numpy as np
 import pytest
 
-from .helpers import ROOT, chain, python
+import asyncinfer
+from asyncinfer._bench.network import detector
+
+from .cuda import build_libraries
+from .helpers import (
+    SLICING,
+    assert_identical,
+    beside_frames,
+    build,
+    chain,
+    draw_until,
+    floats,
+    plain,
+    python,
+    stopped,
+    until,
+)
+
+pytestmark = pytest.mark.needs("cuda provider")
+
+COPIES = build(
+    """g (float[N, 8] x, int64[2] s) => (float[?, ?] y, float[N, 8] z) {
+        y = Reshape(x, s) z = Identity(x) }"""
+)
+UNWANTED = "Synchronize|Malloc|MemAlloc|Free|Create_v2|cudnnCreate$|IpcOpen|upload"
+Call = collections.namedtuple("Call", "process thread text")
+
+
+@pytest.fixture(scope="session")
+def libraries(tmp_path_factory):
+    build_libraries(folder := tmp_path_factory.mktemp("cuda"))
+    return folder
 
 
 @pytest.fixture
-def doubled(tmp_path):
-    """Run a script with the double. Gives what it printed, and the calls of each process."""
+def calls(libraries, tmp_path, monkeypatch):
+    """Gives the calls since it was last asked, of one process or of all."""
 
-    def doubled(*arguments, fault=None):
-        log = tmp_path / "calls.log"
-        env = {
-            "PYTHONPATH": str(ROOT / "tests/doubles"),
-            "FAKE_CUDA_LOG": str(log),
-            "FAKE_CUDA_FAULT": fault,
-        }
-        printed, calls = python(*arguments, env=env), {}
-        assert "BREACH" not in log.read_text()
-        for line in log.read_text().splitlines():
-            pid, call = line.split(" ", 1)
-            calls.setdefault(pid, []).append(call)
-        return printed.strip(), calls
+    def calls(runtime=None):
+        fresh = [Call(*line[:-1].split(" ", 2)) for line in log.readlines()]
+        return [
+            c for c in fresh if not runtime or int(c.process) == runtime.statistics().worker_pid
+        ]
 
-    return doubled
+    (path := tmp_path / "calls.log").touch()
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(libraries))
+    monkeypatch.setenv("GPU_LOG", str(path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with path.open() as log:
+        yield calls
+    assert not re.findall("BREACH.*", path.read_text())
 
 
-def test_slices_share_one_stream_and_are_queued_back_to_back(doubled, tmp_path):
-    printed, calls = doubled(
-        """
-        import sys, asyncinfer
-        from tests.helpers import *
-        options = dict(device="cuda:1", provider_options={"use_tf32": 0}, cache_dir=sys.argv[1])
-        with asyncinfer.Runtime(chain(batch=2), slice_ms=0, **options) as runtime:
-            runtime.wait_ready()
-            job = runtime.submit(floats(2, 8))
-            assert_identical(job.wait(), plain(chain(), floats(2, 8)))
-            print(runtime.statistics().worker_pid, runtime.device, job.timing.slices, job.timing.compute_ms)
-        """,
-        tmp_path,
+def grants(calls):
+    """What the thread that runs sessions called between each pair of events."""
+    (thread,) = {call.thread for call in calls if call.text.startswith("kernel")}
+    own = "\n".join(call.text for call in calls if call.thread == thread)
+    before, *stretches = re.split(r"cuEventRecord .*", own)
+    assert not "".join([before, *stretches[1::2]]).strip(), "it has done something between grants"
+    return [stretch.strip().splitlines() for stretch in stretches[::2]]
+
+
+def test_even_the_first_job_beside_frames_only_launches(calls):
+    with asyncinfer.Runtime(detector(64, 64), device="cuda:1", slice_ms=0.2, **SLICING) as runtime:
+        runtime.wait_ready()
+        assert {c.text for c in calls(runtime) if "cudaMalloc " in c.text} == {"cudaMalloc on 1"}
+        job = beside_frames(runtime, runtime, floats(1, 3, 64, 64))
+        seen, slices = calls(runtime), len(runtime.plan.slices)
+    launched = [text for grant in grants(seen) for text in grant]
+    assert job.timing.slices == slices > 2 and launched.count("cudnnBackendExecute") >= 60
+    assert [text for text in launched if re.search(UNWANTED, text)] == []
+    (computing,) = {text.split()[1] for text in launched if text.startswith("kernel")}
+    (uploading,) = [c.text.split()[2] for c in seen if c.text.startswith("cuMemcpyAsync upload")]
+    assert uploading != computing
+
+
+def test_the_next_job_is_launched_before_the_last_has_finished(calls, monkeypatch):
+    monkeypatch.setenv("GPU_KERNEL_US", "200000")
+    with asyncinfer.Runtime(
+        build("g (float[4] x) => (y) { y = Neg(x) }"), device="cuda"
+    ) as runtime:
+        runtime.wait_ready()
+        calls()
+        jobs = [runtime.submit(floats(4)) for _ in range(4)]
+        jobs[-1].wait()
+        order = [c.text[:6] for c in calls(runtime) if re.match("kernel|cuEventElapsed", c.text)]
+    assert order == ["kernel", *["kernel", "cuEven"] * 3, "cuEven"]
+    assert [job.timing.compute_ms for job in jobs] == pytest.approx([200] * 4, abs=50)
+
+
+def test_jobs_in_flight_keep_their_own_numbers_whatever_is_cancelled(calls):
+    dice = np.random.default_rng(0)
+    inputs = [
+        {"x": floats(2 * dice.integers(1, 300), 8, seed=n), "s": np.array([-1, 16])}
+        for n in range(300)
+    ]
+    with asyncinfer.Runtime(COPIES, device="cuda", example=inputs[0], slice_ms=0) as runtime:
+        runtime.wait_ready()
+        jobs = [runtime.submit(feeds, priority=int(dice.integers(2))) for feeds in inputs]
+        for job in jobs[::7]:
+            job.cancel()
+        for job, feeds in zip(jobs, inputs, strict=True):
+            if until(job.done) and job.state != "cancelled":
+                assert_identical(job.result(), {"y": feeds["x"].reshape(-1, 16), "z": feeds["x"]})
+        assert runtime.plan.reason is None and runtime.statistics().done > 250
+        calls()
+        runtime.model.unload()
+        until(lambda: "cuMemFree" in [call.text for call in calls(runtime)])
+
+
+def test_page_locked_memory_stops_growing(calls):
+    def locked_after(count):
+        for _ in range(count // 500):
+            [runtime.submit(floats(1, 1)) for _ in range(500)][-1].wait()
+        return sum(int(c.text.split()[1]) for c in calls(runtime) if "MallocHost" in c.text)
+
+    source = build(
+        f"g (float[1, 1] x) => (y) {{ a = Neg(x) b = Concat<axis = 0>(a, x) y = Concat<axis = 0>({'a, b, ' * 100}x) }}"
     )
-    pid, device, slices, compute_ms = printed.split()
-    assert (device, compute_ms) == ("cuda:1", "0.125")  # The events' time, and not the launches'.
-    worker, run = calls[pid], ["cuEventRecord", *["launch"] * int(slices), "cuEventRecord"]
-    run += ["cuEventSynchronize", "cuEventElapsedTime"]
-    assert int(slices) > 5 and worker[-2 * len(run) :] == run * 2  # The warm-up, then the job.
-    assert len({call for call in worker if call.startswith("session")}) == 1
-    assert re.search(
-        "preload,arena CUDAExecutionProvider,session .* device 1 tf32 0", ",".join(worker)
+    with asyncinfer.Runtime(source, device="cuda") as runtime:
+        assert locked_after(1000) > 0 and locked_after(3000) == 0
+
+
+def test_planning_hands_the_gpu_no_more_than_a_slice_at_once(calls, monkeypatch):
+    monkeypatch.setenv("GPU_KERNEL_US", "500")
+    source = build(
+        f"g (float[4] t0) => (t40) {{ {' '.join(f't{i + 1} = Sin(t{i})' for i in range(40))} }}"
     )
+    with asyncinfer.Runtime(source, device="cuda") as runtime:
+        runtime.wait_ready()
+        worker = str(runtime.statistics().worker_pid)
+    planner = "".join(call.text for call in calls() if call.process != worker)
+    assert 2 <= max(part.count("kernel") for part in planner.split("cuEventSynchronize")) <= 8
 
 
-def test_auto_takes_cuda_only_if_it_really_loads(doubled, tmp_path):
-    (tmp_path / "m.onnx").write_bytes(chain())
-    script = """
-        import sys, asyncinfer
-        for device in ("auto", "cuda"):
-            with asyncinfer.Runtime(sys.argv[1], device=device) as runtime:
-                try:
-                    print(runtime.wait_ready() and runtime.device)
-                except asyncinfer.DeviceError as error:
-                    print(error)
-    """
-    assert doubled(script, tmp_path / "m.onnx")[0].split() == ["cuda:0", "cuda:0"]
-    assert re.match(
-        r"cpu\n.*fell back to the CPU.*\[cuda\]",
-        doubled(script, tmp_path / "m.onnx", fault="no cudnn")[0],
-    )
-
-
-def test_frames_go_from_gl_to_cuda_and_back(doubled, tmp_path):
-    printed, calls = doubled("-m", "tests.cuda_pipeline", tmp_path)
-    every = [call for own in calls.values() for call in own]
-    assert printed == "('cuda', 'cuda')" and every.count("device input") >= 20
-    for make, free in (
-        ("cuMemAlloc", "cuMemFree"),
-        ("cuIpcOpenMemHandle", "cuIpcCloseMemHandle"),
-        ("cuGraphicsGLRegisterBuffer", "cuGraphicsUnregisterResource"),
+def test_without_cudnn_auto_takes_the_cpu_and_cuda_says_why(
+    calls, libraries, tmp_path, monkeypatch
+):
+    shutil.copytree(libraries, tmp_path / "few", ignore=shutil.ignore_patterns("libcudnn*"))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path / "few"))
+    with asyncinfer.Runtime(chain()) as runtime:
+        assert runtime.wait_ready() and runtime.device == "cpu"
+    with (
+        asyncinfer.Runtime(chain(), device="cuda") as runtime,
+        pytest.raises(asyncinfer.DeviceError, match=r"(?is)cudnn.*\[cuda\]"),
     ):
-        assert every.count(make) == every.count(free) > 0
+        runtime.wait_ready()
 
 
+@pytest.mark.parametrize("batch", [2, "N"])
+def test_under_auto_a_model_that_the_gpu_gets_wrong_runs_on_the_cpu(calls, batch):
+    source, x, copied = chain(batch=batch), floats(2, 8), {"x": floats(2, 8), "s": [4, 4]}
+    for _ in "cold", "warm":
+        with asyncinfer.Runtime(source) as runtime:
+            other = runtime.load(COPIES)
+            assert_identical(runtime.submit(x).wait(), plain(source, x))
+            assert_identical(other.submit(copied).wait()["z"], copied["x"])
+            plan = until(lambda: runtime.plan)
+            assert (runtime.device, other.plan.device, plan.device) == ("cuda:0", "cuda:0", "cpu")
+            assert re.match(
+                "on cuda:0 its output 'y' is .* off the CPU's, so it runs there", plan.reason
+            )
+            assert_identical(beside_frames(runtime, runtime, x).result(), plain(source, x))
+    with asyncinfer.Runtime(source, device="cuda", example=x) as runtime:
+        runtime.wait_ready()
+        assert runtime.plan.device == "cuda:0" and "off the CPU's" in str(runtime.plan)
+
+
+def test_a_lost_context_costs_its_jobs_and_no_more(calls, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPU_POISON", str(poison := tmp_path / "poison"))
+    feeds = {"x": floats(2, 8), "s": np.array([4, 4])}
+    with asyncinfer.Runtime(COPIES, device="cuda", example=feeds) as runtime:
+        runtime.wait_ready()
+        with pytest.raises(asyncinfer.InferenceError):
+            runtime.submit(feeds | {"s": [5, 5]}).wait()
+        poison.touch()
+        with pytest.raises(asyncinfer.WorkerError, match=r"GPU was lost.*ILLEGAL_ADDRESS"):
+            runtime.submit(feeds).wait()
+        assert_identical(runtime.submit(feeds).wait(), plain(COPIES, feeds))
+        assert runtime.statistics().restarts == 1
+
+
+def test_state_stays_on_the_device_and_a_stream_drops_what_is_stale(calls):
+    source = build(
+        "g (float[4] x, float[4] h) => (float[4] y, float[4] next) { y = Identity(h) next = Identity(x) }"
+    )
+    with asyncinfer.Runtime(source, device="cuda", **SLICING) as runtime:
+        runtime.wait_ready()
+        stream = runtime.stream(state={"next": "h"}, keep="newest")
+        stream.push(floats(4)).wait()
+        calls()
+        with stopped(runtime):
+            stale, job = stream.push(floats(4, seed=1)), stream.push(floats(4, seed=2))
+        draw_until(runtime, job.done)
+        assert_identical(job.result()["y"], floats(4))
+        moved = [call.text for call in calls(runtime) if "load" in call.text]
+    assert stale.state == "dropped" and len(moved) == 2
+
+
+@pytest.mark.needs("mesa")
+def test_frames_go_from_gl_to_cuda_and_back(calls, tmp_path):
+    assert python("-m", "tests.cuda_pipeline", tmp_path).strip() == "('cuda', 'cuda')"
+    seen = calls()
+    (host,) = {call.process for call in seen if call.text == "cuGraphicsMapResources"}
+    drawing = {call.text for call in seen if call.thread == host}
+    assert [text for text in drawing if re.search("EventSynchronize|MemAlloc", text)] == []
+    counts = collections.Counter((call.process == host, call.text) for call in seen)
+    assert counts[True, "cuMemAlloc"] == counts[True, "cuMemFree"] > 0
+    assert counts[False, "cuIpcOpenMemHandle"] == counts[False, "cuIpcCloseMemHandle"] > 0
+    registered = counts[True, "cuGraphicsGLRegisterBuffer"]
+    assert registered == counts[True, "cuGraphicsUnregisterResource"] > 0
+
+
+@pytest.mark.needs("mesa")
 @pytest.mark.parametrize(
     ("fault", "verdict"),
     [("other gpu", "another GPU"), ("no ipc", "cannot open"), ("damage", "damaged")],
 )
-def test_a_failed_round_trip_leaves_the_work_to_pixel_buffers(doubled, tmp_path, fault, verdict):
-    assert doubled("-m", "tests.cuda_pipeline", tmp_path, fault=fault)[0] == "('pbo', 'pbo')"
-    report = json.loads(doubled("-m", "asyncinfer", "doctor", "--json", fault=fault)[0])
+def test_a_failed_round_trip_leaves_the_work_to_pixel_buffers(
+    calls, tmp_path, monkeypatch, fault, verdict
+):
+    monkeypatch.setenv("GPU_FAULT", fault)
+    assert python("-m", "tests.cuda_pipeline", tmp_path).strip() == "('pbo', 'pbo')"
+    report = json.loads(python("-m", "asyncinfer", "doctor", "--json"))
     assert re.match(f"pbo .*{verdict}", report["gl"]["path"])
-
-
-def test_a_provider_that_compiles_is_cut_first(doubled):
-    _, calls = doubled("""
-        import asyncinfer
-        from asyncinfer._bench.network import detector
-        from tests.helpers import *
-        source, x = detector(64, 64), floats(1, 3, 64, 64)
-        with asyncinfer.Runtime(source, device="compiling", provider_options={"a": 1}, slice_ms=0) as runtime:
-            np.testing.assert_allclose(runtime.submit(x).wait(), plain(source, x), atol=1e-4)
-            operators = {name for part in runtime.plan.slices for name in part.operators}
-            assert runtime.device == "compiling" and "Sigmoid" in operators and "QuickGelu" not in operators
-    """)
-    assert {call for own in calls.values() for call in own} == {"compile {'a': '1'}"}
-
-
-def test_the_double_has_only_what_the_real_bindings_have():
-    from cuda.bindings import driver
-
-    from .doubles.fake_cuda import Calls
-
-    for name, function in vars(Calls).items():
-        if name.startswith("cu"):
-            parameters = re.match(r"\w+\((.*)\)", getattr(driver, name).__doc__)[1]
-            assert len([p for p in parameters.split(",") if p]) == function.__code__.co_argcount, (
-                name
-            )
 
 
 @pytest.mark.gpu

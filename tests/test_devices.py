@@ -1,27 +1,33 @@
 """Choosing a device, and WebGPU for real, on the software Vulkan driver lavapipe."""
 
+import json
 import os
 
 import numpy as np
+import onnx
 import pytest
 
 import asyncinfer
 from asyncinfer._bench.network import detector
+from asyncinfer._devices.other import OtherProvider
+from asyncinfer._planning.cache import Cache
+from asyncinfer._planning.optimise import optimise
+from asyncinfer._planning.planner import Planner
+from asyncinfer._planning.survey import Bench
+from asyncinfer._vocabulary.messages import Configure, Load
+from asyncinfer._vocabulary.settings import DEFAULTS
 
 from .decoders import appending, concatenating, plain_loop, prompt
 from .helpers import RECURRENT, ROOT, SLICING, beside_frames, chain, floats, plain, python
+from .needs import LAVAPIPE
 from .test_models import CASES
 from .test_real_models import minilm, tokens
-
-LAVAPIPE = ROOT / ".ci/lavapipe/share/vulkan/icd.d"
 
 
 @pytest.fixture(scope="module")
 def lavapipe():
-    drivers = list(LAVAPIPE.glob("lvp*.json"))
-    assert drivers, "lavapipe is missing; .ci/run installs it"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VK_ICD_FILENAMES", os.fspath(drivers[0]))
+        patch.setenv("VK_ICD_FILENAMES", os.fspath(next(LAVAPIPE.glob("lvp*.json"))))
         patch.setenv("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
         yield
 
@@ -29,7 +35,7 @@ def lavapipe():
 @pytest.fixture(
     scope="module",
     params=[
-        "lavapipe",
+        pytest.param("lavapipe", marks=pytest.mark.needs("lavapipe")),
         *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "webgpu")),
     ],
 )
@@ -52,7 +58,9 @@ def assert_close(actual, expected):
         np.testing.assert_allclose(ours, theirs, rtol=2e-3, atol=2e-3)
 
 
-@pytest.mark.parametrize("name", ["minilm", "detector"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("minilm", marks=pytest.mark.needs("hub")), "detector"]
+)
 def test_real_models_match_the_cpu_with_no_host_copies_between_slices(gpu, name):
     source = minilm() if name == "minilm" else detector(64, 64)
     inputs = [tokens(1, 8), tokens(2, 5)] if name == "minilm" else [floats(1, 3, 64, 64)]
@@ -79,11 +87,12 @@ def test_awkward_graphs(gpu, name):
     assert_close(actual, expected)
 
 
+@pytest.mark.needs("lavapipe")
 def test_a_tensor_that_crosses_from_host_memory_is_counted(lavapipe):
     script = """
         from pathlib import Path
         from asyncinfer._devices import Stage, open_device
-        from asyncinfer._devices.device import PROBE, PROBE_FEEDS
+        from asyncinfer._devices.probes import PROBE, PROBE_FEEDS
         cpu, gpu = open_device("cpu", {}), open_device("webgpu", {})
         values = dict(PROBE_FEEDS)
         stages = [Stage(device, device.session(PROBE, Path(), 1)) for device in (cpu, gpu, gpu)]
@@ -121,6 +130,41 @@ def test_long_nodes_are_split_on_a_gpu_too(gpu):
     assert_close(beside_frames(gpu, model, x).result(), plain(source, x))
 
 
+@pytest.mark.needs("lavapipe", "gl")
+@pytest.mark.timeout(600)
+def test_the_short_form_of_the_gpu_benchmark(lavapipe):
+    report = json.loads(python(ROOT / "bench/gpu.py", "webgpu", "--short"))
+    assert report["doctor"]["devices"]["webgpu"]["loads"] and report["answers"]["plan"] is None
+    assert report["small_jobs"]["over_plain"] > 0 and "light" in report["pipeline"]["verdicts"]
+
+
+@pytest.mark.needs("lavapipe")
+def test_a_software_adapter_behind_a_listed_gpu_is_known_by_its_speed(lavapipe):
+    script = """
+        from asyncinfer._devices import open_device, webgpu
+        webgpu._is_emulated = lambda _: False
+        print(open_device("webgpu", {}).is_software)
+    """
+    assert python(script) == "True\n"
+
+
+def test_a_provider_that_compiles_is_cut_first_and_told_each_inputs_rank(tmp_path):
+    """The CPU's own provider plays one, since no other is in every build."""
+    (path := tmp_path / "m.onnx").write_bytes(detector(64, 64))
+    config = Configure(
+        "cpu", {}, 1, None, None, str(tmp_path), 1 << 30, 10, str(tmp_path / "s"), False, 0, None
+    )
+    load, device = Load(1, str(path), "m", 0, None, None, DEFAULTS, False), OtherProvider("cpu", {})
+    entry = (cache := Cache(config, device.hardware)).open(optimise(load, device, cache))
+    planner = Planner(cache, entry, load, 999, Bench(device, entry.folder, 1), lambda *_: None)
+    ((plan, graphs),) = planner.plan(None, None)
+    operators = {name for part in plan.slices for name in part.operators}
+    assert "Sigmoid" in operators and "QuickGelu" not in operators and plan.mismatch is None
+    inputs = [given for graph in graphs for given in onnx.load_from_string(graph).graph.input]
+    assert len(inputs) > 100 and all(len(given.type.tensor_type.shape.dim) > 2 for given in inputs)
+
+
+@pytest.mark.needs("lavapipe")
 def test_auto_never_takes_a_software_adapter(lavapipe, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with asyncinfer.Runtime(chain()) as runtime:
@@ -133,6 +177,7 @@ def test_auto_never_takes_a_software_adapter(lavapipe, monkeypatch):
     [("cuda", r"\[cuda\] extra"), ("cuda:7", "'cuda:7' does not load"), ("abacus", "not in this build.*cpu"),
      ("webgpu", "Vulkan")],
 )  # fmt: skip
+@pytest.mark.needs("linux")
 def test_a_device_that_does_not_load_raises_with_the_remedy(device, words, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("VK_ICD_FILENAMES", "/nowhere.json")

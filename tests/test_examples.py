@@ -45,7 +45,18 @@ def shows_edges(process, display):
     return discs.sum() > 3000 and 1500 < edges.sum() < 20_000
 
 
-@pytest.mark.parametrize("toolkit", ["pygame", "glfw", "pyglet", "pyside", "tk", "panda3d"])
+@pytest.mark.parametrize(
+    "toolkit",
+    [
+        "pygame",
+        "glfw",
+        "pyglet",
+        "panda3d",
+        pytest.param("pyside", marks=pytest.mark.needs("qt")),
+        pytest.param("tk", marks=pytest.mark.needs("tk")),
+    ],
+)
+@pytest.mark.needs("x11")
 def test_toolkits(toolkit, display):
     with running(
         sys.executable, EXAMPLES / f"with_{toolkit}.py", env=os.environ | {"DISPLAY": display}
@@ -76,6 +87,7 @@ def shows(process, display, least):
 
 
 @pytest.mark.parametrize("source", ["photographs", "video"])
+@pytest.mark.needs("x11", "hub")
 def test_side_by_side_in_each_mode(display, stand_ins, source):
     env, video = os.environ | {"DISPLAY": display}, ["film.avi"] * (source == "video")
     film = cv2.VideoWriter(stand_ins / "film.avi", cv2.VideoWriter.fourcc(*"MJPG"), 30, (64, 48))
@@ -93,12 +105,14 @@ def test_side_by_side_in_each_mode(display, stand_ins, source):
             )
 
 
+@pytest.mark.needs("x11", "hub")
 def test_two_stages(display, stand_ins):
     env = os.environ | {"DISPLAY": display}
     with running(sys.executable, EXAMPLES / "two_stages.py", env=env, cwd=stand_ins) as process:
         assert [process.stdout.readline() for _ in range(3)] == ["cat: Egyptian cat\n"] * 3
 
 
+@pytest.mark.needs("x11", "hub", "espeak", "exports")
 def test_the_talking_character_is_seen_and_heard_and_answers(display, tmp_path):
     def is_heard():
         return sound.exists() and (abs(np.fromfile(sound, np.int16) / 32768) > 0.1).sum() > 500
@@ -124,16 +138,19 @@ def test_the_talking_character_is_seen_and_heard_and_answers(display, tmp_path):
         assert re.search("[a-z]{2}", next(said))
 
 
+@pytest.mark.needs("gl")
 def test_render_loop():
     printed = python(EXAMPLES / "render_loop.py")
     assert printed.count("(1, 1, 106, 190)") == 10 and "frames were late" in printed
 
 
+@pytest.mark.needs("hub")
 def test_embed_ranks_by_meaning():
     scores = [float(line.split()[0]) for line in python(EXAMPLES / "embed.py").splitlines()]
     assert scores[0] > 0.2 + max(scores[1:])
 
 
+@pytest.mark.needs("hub")
 def test_the_embedding_service():
     with running(sys.executable, EXAMPLES / "embedding_service.py", "0") as service:
         address = "127.0.0.1", int(service.stdout.readline().split()[-1])
@@ -144,12 +161,14 @@ def test_the_embedding_service():
     assert cat @ kitten > 0.3 + cat @ law and long.shape == (384,)
 
 
+@pytest.mark.needs("hub")
 def test_detect_draws_what_the_model_finds(stand_ins):
     Image.new("L", (400, 200)).save(stand_ins / "in.png")
     assert python(EXAMPLES / "detect.py", "in.png", "out.png", cwd=stand_ins) == "cat 0.95\n"
     assert Image.open(stand_ins / "out.png").getbbox() == (100, 50, 301, 151)
 
 
+@pytest.mark.needs("gl")
 def test_the_code_in_the_readme_runs(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     (tmp_path / "model.onnx").write_bytes(
@@ -215,6 +234,7 @@ def test_jupyter_and_an_interrupt_there(tmp_path):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.needs("binutils")
 def test_a_frozen_program_runs_and_is_never_relaunched(tmp_path):
     (tmp_path / "m.onnx").write_bytes(chain(batch=1))
     (tmp_path / "game.py").write_text(

@@ -377,6 +377,7 @@ def test_sampling_gives_each_token_its_share(temperature, top_k, top_p, weights,
     ["smollm2-genai-int4", "smollm2-genai-fp32", "smollm2-optimum", "smollm2-optimum-int4",
      "distilgpt2-optimum", "distilgpt2-optimum-int4"],
 )  # fmt: skip
+@pytest.mark.needs("exports")
 def test_real_exports(name, tmp_path):
     path = exported(name)
     tokenizer = Tokenizer.from_file(str(path.with_name("tokenizer.json"))).compile()

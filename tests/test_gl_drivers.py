@@ -26,6 +26,7 @@ DRIVERS = {
 
 
 @pytest.mark.parametrize("name", DRIVERS)
+@pytest.mark.needs("mesa", "x11")
 def test_gl(name):
     prefix = XVFB if "glx" in name else ()
     python(
@@ -41,6 +42,7 @@ def test_gl(name):
     )
 
 
+@pytest.mark.needs("gl")
 def test_pyopengls_switches_and_the_hosts_debug_state_and_error_flag_are_left_alone():
     python("""
         import sys, OpenGL, asyncinfer.gl

@@ -132,6 +132,7 @@ def test_an_event_loop_that_is_reading_answers_loses_none_and_frees_none_twice()
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # In finalisers.
+@pytest.mark.needs("posix")
 def test_real_signals_that_raise_or_call_the_runtime(shared_runtime, load):
     def handle(*_):
         nonlocal is_armed

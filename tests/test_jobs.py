@@ -49,6 +49,7 @@ def test_many_tasks_each_get_their_own_answer(run):
     assert len(answered) == 64
 
 
+@pytest.mark.needs("trio")
 def test_one_runtime_serves_several_loops_and_threads_at_once(load):
     model, reference = load(chain()), session(chain())
 

@@ -162,6 +162,7 @@ def test_a_host_that_ends_at_any_moment_leaves_nothing(tmp_path, ending):
         assert not list(scratch.iterdir()) and not list(cache.glob("*/staging-*"))
 
 
+@pytest.mark.needs("posix")
 def test_a_forked_child_is_refused_and_the_parent_goes_on(tmp_path):
     (tmp_path / "m.onnx").write_bytes(chain())
     script = """
@@ -190,6 +191,7 @@ def test_a_forked_child_is_refused_and_the_parent_goes_on(tmp_path):
     assert python(script, tmp_path / "m.onnx").split() == ["True"] * 5
 
 
+@pytest.mark.needs("posix")
 def test_memory_that_was_in_use_at_a_fork_is_freed_once_the_child_has_gone(tmp_path):
     (tmp_path / "m.onnx").write_bytes(chain())
     script = """
@@ -261,6 +263,7 @@ def test_a_hundred_thousand_jobs_leave_nothing():
         assert runtime.statistics().done == 101_000
 
 
+@pytest.mark.needs("linux")
 def test_an_idle_runtime_is_still_and_opens_no_port():
     with asyncinfer.Runtime(chain(batch=2)) as runtime:
         runtime.wait_ready()
@@ -300,6 +303,7 @@ def test_jobs_finish_with_every_core_taken_and_frames_running():
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.needs("namespaces")
 def test_all_of_this_as_the_other_kind_of_user(tmp_path):
     """Only root may raise a priority again, or write to a folder that is read-only."""
     user = ("--map-user=1000", "--map-group=1000") if os.geteuid() == 0 else ("--map-root-user",)
@@ -308,6 +312,7 @@ def test_all_of_this_as_the_other_kind_of_user(tmp_path):
     python("-m", "pytest", *options, "-k", others, __file__, prefix=("unshare", *user))
 
 
+@pytest.mark.needs("namespaces")
 def test_a_full_or_read_only_cache_and_a_tiny_dev_shm(tmp_path):
     (tmp_path / "m.onnx").write_bytes(source := chain(width=512))
     (tmp_path / "full").mkdir()

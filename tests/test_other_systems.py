@@ -1,96 +1,100 @@
-"""The macOS and Windows branches, as far as they can be run on Linux."""
+"""Windows' own Python and wheels under Wine, and what can be had of macOS on Linux."""
 
-import ctypes
-import importlib.util
-import mmap
+import errno
+import os
+import re
 import socket
 import subprocess
 import sys
-from unittest import mock
 
-import numpy as np
 import pytest
 
 from asyncinfer._transport import channel, memory, system, tensors
 from asyncinfer._vocabulary import messages
 
-from .helpers import assert_identical, floats
+from .helpers import ROOT, XVFB, assert_identical, floats
+from .needs import WINDOWS_PYTHON
+
+SUITES = "test_jobs.py", "test_streams.py", "test_lifecycle.py", "test_other_systems.py", "gl"
 
 
-@pytest.fixture
-def become(monkeypatch):
-    def become(platform):
-        spec = importlib.util.spec_from_file_location("other_system", system.__file__)
-        module = importlib.util.module_from_spec(spec)
-        with monkeypatch.context() as patch:
-            patch.setattr(sys, "platform", platform)
-            spec.loader.exec_module(module)
-        module.sys = mock.Mock(
-            platform=platform, executable="venv.exe", _base_executable="real.exe"
+@pytest.fixture(scope="session")
+def wine(tmp_path_factory):
+    def wine(*arguments):
+        # Wine's Python needs pipes or a console for all three streams.
+        done = subprocess.run(
+            [*XVFB, "wine", *map(str, arguments)],
+            env=env,
+            cwd=ROOT,
+            input="",
+            capture_output=True,
+            text=True,
         )
-        module.ctypes = mock.Mock(
-            wraps=ctypes, windll=mock.Mock(), CDLL=mock.Mock(), c_uint32=ctypes.c_uint32
-        )
-        named = {}
-        if platform == "win32":  # Mappings of one name are one mapping.
-            module.mmap = mock.Mock()
-            module.mmap.mmap = lambda _, size, tagname: named.setdefault(
-                tagname, mmap.mmap(-1, size)
-            )
-        for user in (channel, memory):
-            monkeypatch.setattr(user, "system", module)
-        return module
+        assert done.returncode == 0, done.stdout[-9000:] + done.stderr[-2000:]
+        return done.stdout
 
-    return become
+    env = os.environ | {
+        "WINEPREFIX": str(tmp_path_factory.mktemp("wine")),
+        "WINEDEBUG": "-all",
+        "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml=",
+        "WINEPATH": f"Z:{WINDOWS_PYTHON};Z:{WINDOWS_PYTHON}/Library/bin".replace("/", "\\"),
+        "ASYNCINFER_UNDER_WINE": "1",
+    }
+    wine("winecfg", "-v", "win10")
+    yield wine
+    subprocess.run(["wineserver", "-k"], env=env)
 
 
-@pytest.mark.parametrize("platform", ["darwin", "win32"])
-def test_tensors_cross_a_channel(become, platform):
-    other, arena, (near, far) = become(platform), memory.Arena(), socket.socketpair()
+@pytest.mark.needs("wine", "x11")
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("suite", SUITES)
+def test_under_wine(wine, suite):
+    printed = wine(
+        WINDOWS_PYTHON / "python.exe",
+        "-m",
+        "pytest",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        f"tests/{suite}",
+    )
+    assert "platform win32" in printed and re.search(r"\d passed", printed)
+
+
+def test_a_small_message_is_not_held_back():
+    for end in system.socket_pair():
+        with end:
+            is_tcp = end.family in (socket.AF_INET, socket.AF_INET6)
+            assert is_tcp == (sys.platform == "win32")
+            assert not is_tcp or end.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
+def test_a_result_whose_sender_has_gone_is_whole_or_missing_but_never_zeros():
+    arena, (near, far) = memory.Arena(), system.socket_pair()
     with near, far:
         sender, receiver = channel.Channel(near, arena), channel.Channel(far, memory.Arena())
-        sent = {
-            "small": floats(3),
-            "large": floats(3000, 3000),
-            "text": np.array(["a" * 10**6], object),
-            "map": {"a" * 10**6: 1},
-        }
-        sender.post(
-            messages.Example(1, {name: tensors.pack(value, arena) for name, value in sent.items()})
-        )
-        assert not sender.flush()
-        while not (mail := receiver.receive()):
-            sender.flush()
-    assert_identical(
-        {n: tensors.unpack(p, receiver.peer_memory) for n, p in mail[0].feeds.items()}, sent
-    )
-    assert other.current_core() == -1 and other.usable_cores() >= 1
+        sender.send_waiting(messages.Example(1, {"x": tensors.pack(floats(9000), arena)}))
+        arena.close()
+        if sys.platform == "win32":
+            with pytest.raises(EOFError):
+                receiver.receive_waiting()
+        else:
+            (message,) = receiver.receive_waiting()
+            assert_identical(tensors.unpack(message.feeds["x"], receiver.peer_memory), floats(9000))
 
 
-def test_macos_lowers_a_thread_by_its_quality_of_service(become):
-    other = become("darwin")
-    other.lower_thread(idle=True)
-    other.ctypes.CDLL(None).pthread_set_qos_class_self_np.assert_called_once_with(0x09, 0)
+@pytest.mark.needs("posix")
+def test_a_full_socket_as_macos_reports_it_loses_nothing(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EMSGSIZE, os.strerror(errno.EMSGSIZE))
 
-
-def test_windows_shares_the_socket_with_the_real_interpreter_and_ties_children_to_it(become):
-    other, sock = become("win32"), mock.Mock()
-    other.subprocess = mock.MagicMock(
-        CREATE_NO_WINDOW=1, CREATE_NEW_PROCESS_GROUP=2, PIPE=subprocess.PIPE
-    )
-    child = other.start(["venv.exe", "-m", "worker"], {}, sock, None)
-    (command,), options = other.subprocess.Popen.call_args
-    assert (command[0], options["env"], options["creationflags"]) == (
-        "real.exe",
-        {"__PYVENV_LAUNCHER__": "venv.exe"},
-        3,
-    )
-    sock.share.assert_called_once_with(child.pid)
-    child.stdin.write.assert_called_once_with(sock.share.return_value)
-
-    kernel, other.socket = other.ctypes.windll.kernel32, mock.Mock()
-    kernel.CreateJobObjectW.return_value, other.open = 7, mock.mock_open(read_data=b"shared")
-    other.inherited_socket()
-    other.socket.fromshare.assert_called_once_with(b"shared")
-    _, kind, limits, size = kernel.SetInformationJobObject.call_args.args
-    assert (kind, size, limits.raw[16:20]) == (9, 144, b"\0\x20\0\0")  # KILL_ON_JOB_CLOSE.
+    arena, (near, far) = memory.Arena(), system.socket_pair()
+    with near, far:
+        sender, receiver = channel.Channel(near, arena), channel.Channel(far, memory.Arena())
+        sender.post(messages.Example(1, {"x": tensors.pack(floats(9000), arena)}))
+        with monkeypatch.context() as patch:
+            patch.setattr(system, "send", refuse)
+            assert not sender.flush()
+        assert sender.flush()
+        (message,) = receiver.receive_waiting()
+    assert_identical(tensors.unpack(message.feeds["x"], receiver.peer_memory), floats(9000))

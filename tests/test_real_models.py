@@ -34,11 +34,13 @@ def check(runtime, load, path, inputs, slice_ms):
 @pytest.mark.parametrize(
     ("name", "slice_ms"), [("model", 0), ("model", 0.15), ("model_quantized", 0.5)]
 )
+@pytest.mark.needs("hub")
 def test_minilm_at_five_sizes(shared_runtime, load, name, slice_ms):
     sizes = (1, 64), (1, 3), (2, 17), (3, 40), (1, 100), (1, 64)
     check(shared_runtime, load, minilm(name), [tokens(*size) for size in sizes], slice_ms)
 
 
+@pytest.mark.needs("hub")
 def test_piper_with_its_noise_turned_off(shared_runtime, load):
     path = hf_hub_download(
         "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"

@@ -7,7 +7,7 @@ import pytest
 from asyncinfer._scheduling import Cost, Form, SliceCosts
 from asyncinfer._scheduling.frames import FrameClock
 
-from .simulation import SimulatedLoop
+from .simulation import SharedGpuLoop, SimulatedLoop
 
 RATES = pytest.mark.parametrize("hz", [30, 60, 144])
 WHOLE, SLICED = Form(sliced=False, background=True), Form(sliced=True, background=True)
@@ -329,6 +329,27 @@ def test_unseen_rendering_is_learnt_from_late_frames():
     assert share > 0.3
 
 
+@pytest.mark.parametrize("has_timer", [True, False])
+@pytest.mark.parametrize("slices_ms", [[2.0] * 15, [2.0], [0.5] * 3], ids=["30", "2", "1.5"])
+@pytest.mark.parametrize("load", [0.5, 0.7, 0.9])
+def test_frames_hold_on_a_gpu_that_they_share(load, slices_ms, has_timer):
+    loop = SharedGpuLoop(60, load - 0.05, has_timer=has_timer)
+    loop.saturate(slices_ms)
+    loop.run(500)
+    late, share = loop.run(2000)
+    assert late <= (0.006 if has_timer else 0.01)  # Overlap is tried again now and then.
+    assert share >= 0.7 * (1 - load)
+
+
+@pytest.mark.parametrize(("in_flight", "busy"), [(1, 0.91), (2, 1)])
+def test_a_second_job_in_flight_keeps_a_gpu_busy(in_flight, busy):
+    loop = SharedGpuLoop(60, 0.1, in_flight=in_flight)
+    loop.pause(300)
+    loop.saturate([2.0])
+    loop.pause(1000)
+    assert loop.computed_ms / 1000 == pytest.approx(busy, abs=0.01)
+
+
 def test_a_gpu_has_a_bounded_amount_in_flight():
     loop = without_frames(on_gpu=True)
     job = loop.submit([1] * 20)
@@ -420,14 +441,14 @@ def test_a_loop_that_slows_during_an_uncut_run_does_not_hold_urgent_jobs_until_i
     assert urgent.ended_in == 50
 
 
-def test_on_a_gpu_an_uncut_run_is_abandoned_for_a_higher_priority():
+def test_on_a_gpu_a_higher_priority_waits_for_one_grant():
     loop = without_frames(on_gpu=True)
     slow = loop.submit([2] * 50)
     loop.pause(3)
     urgent = loop.submit([2], priority=1)
     loop.pause(110)
-    assert urgent.starts_ms[0] - slow.starts_ms[0] == pytest.approx(3)
-    assert slow.abandoned == 1 and slow.ended_in is not None
+    assert urgent.starts_ms[0] - slow.starts_ms[0] == pytest.approx(8)
+    assert slow.abandoned == 0 and slow.ended_in is not None
 
 
 def test_a_deadline_of_its_own_does_not_keep_a_model_from_running_whole():

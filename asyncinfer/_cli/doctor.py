@@ -11,6 +11,9 @@ from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
+from onnxruntime import OrtHardwareDeviceType
+from onnxruntime.capi._pybind_state import get_hardware_devices
+
 from .. import Error, Runtime
 from .._bench.context import Context, NoContext
 from .._host.graphics import RuntimePort
@@ -24,6 +27,15 @@ _PACKAGES = (
     "cuda-bindings", "onnx", "numpy", "trio", "PyOpenGL",
 )  # fmt: skip
 _PATIENCE_S = 30
+_NVIDIA = 0x10DE
+_GPU_MAKERS = {
+    _NVIDIA: "NVIDIA",
+    0x1002: "AMD",
+    0x8086: "Intel",
+    0x106B: "Apple",
+    0x5143: "Qualcomm",
+}
+"""By their PCI numbers. Other makers' adapters are emulated, or only show a console."""
 
 
 def run(arguments: Namespace) -> int:
@@ -44,6 +56,8 @@ def run(arguments: Namespace) -> int:
         )
     if folder.exists() and not (system.is_private(folder) and os.access(folder, os.W_OK)):
         problems.append(f"the cache {folder} is read-only or open to others, and unused; delete it")
+    if devices["auto"]["detail"] == "cpu":
+        problems += _unused(get_hardware_devices(), devices)
     report: dict[str, Any] = {
         "versions": versions,
         "devices": devices,
@@ -53,6 +67,20 @@ def run(arguments: Namespace) -> int:
     }
     print(json.dumps(report) if arguments.json else _as_text(report))
     return bool(problems)
+
+
+def _unused(hardware: list[Any], devices: dict[str, dict[str, Any]]) -> list[str]:
+    def remedy(maker: int) -> str:
+        found = devices["cuda" if maker == _NVIDIA else "webgpu"]
+        lacking = "WebGPU found only a software adapter; install the GPU's own Vulkan driver"
+        return lacking if found["loads"] else found["detail"]
+
+    makers = {part.vendor_id for part in hardware if part.type == OrtHardwareDeviceType.GPU}
+    return [
+        f"this machine's {name} GPU is unused: {remedy(maker)}"
+        for maker, name in _GPU_MAKERS.items()
+        if maker in makers
+    ]
 
 
 def _try_device(name: str) -> dict[str, Any]:

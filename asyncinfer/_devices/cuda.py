@@ -1,15 +1,20 @@
-"""CUDA: every slice on one stream, with an event to sleep on."""
+"""CUDA: every slice on one stream, inputs on another, and events to sleep on."""
 
+import weakref
+from collections import defaultdict, deque
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime as ort
 
 from .._vocabulary.errors import DeviceError
 from .._vocabulary.messages import DeviceBuffer
-from .device import PROBE, PROBE_FEEDS, Device, explain
-from .stage import OrtValue
+from .device import Device, explain
+from .probes import WORKOUT, workout_feeds
+from .stage import DevicePointer, OrtValue, Uploaded
 
 _PROVIDER = "CUDAExecutionProvider"
 _REMEDY = (
@@ -18,26 +23,38 @@ _REMEDY = (
 )
 
 
+@dataclass
+class _Timing:
+    began: Any
+    ended: Any
+    has_ended: bool = False
+
+
 class Cuda(Device):
     is_gpu = shares_arena = True
+    in_flight = 2
+    waits_every = 256  # Only then does ORT free the page-locked memory of its small uploads.
 
     def __init__(self, index: int, options: Mapping[str, str]) -> None:
         super().__init__(options)
         self.name = f"cuda:{index}"
         self.memory = ("cuda", index)
         self._opened: dict[DeviceBuffer, int] = {}
+        self._timings: deque[_Timing] = deque()
+        self._spare: defaultdict[int, deque[int]] = defaultdict(deque)
+        """Memory for inputs, by size. ORT's arena hands out what queued kernels still use."""
         try:
             from .._transport.cuda import Driver
 
-            self._driver = Driver(index)
-            self._began, self._ended = self._driver.event(), self._driver.event()
+            self._driver, self._uploader = Driver(index), Driver(index)
+            self._uploaded = self._uploader.event()
             ort.preload_dlls()
             # Each session would otherwise keep an arena as large as its own activations.
             arena = ort.OrtMemoryInfo(
                 "Cuda", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, index, ort.OrtMemType.DEFAULT
             )
             ort.create_and_register_allocator_v2(_PROVIDER, arena, {}, ort.OrtArenaCfg({}))
-            self.session(PROBE, Path(), 1).run(None, PROBE_FEEDS)
+            self.session(WORKOUT, Path(), 1).run(None, workout_feeds(4))
         except Exception as error:
             raise DeviceError(
                 f"device {self.name!r} does not load: {explain(error).rstrip('.')}; {_REMEDY}"
@@ -47,13 +64,45 @@ class Cuda(Device):
     def hardware(self) -> str:
         return repr((super().hardware, self._driver.description))
 
-    def begin(self) -> float:
-        self._driver.record(self._began)
-        return 0.0
+    def upload(self, values: dict[str, Any]) -> None:
+        uploader = self._uploader
+        with self.guarded():
+            for name, value in values.items():
+                if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.size:
+                    spare = self._spare[size := 1 << (value.nbytes - 1).bit_length()]
+                    address = spare.pop() if spare else uploader.allocate(size)
+                    pointer = DevicePointer(address, value.dtype.str, value.shape)
+                    values[name] = uploaded = Uploaded(np.require(value, None, "C"), pointer)
+                    weakref.finalize(uploaded, spare.append, address)
+                    uploader.copy(address, uploaded.array.ctypes.data, value.nbytes)
+            uploader.record(self._uploaded)
+            uploader.sleep_until(self._uploaded)
 
-    def finish(self, began: float) -> float:
-        self._driver.record(self._ended)
-        return self._driver.sleep_until(self._ended, since=self._began)
+    def trim(self) -> None:
+        for spare in list(self._spare.values()):
+            while spare:
+                self._uploader.free(spare.pop())
+        super().trim()
+
+    def begin(self) -> _Timing:
+        try:
+            timing = self._timings.pop()
+        except IndexError:
+            timing = _Timing(self._driver.event(), self._driver.event())
+        timing.has_ended = False
+        self._driver.record(timing.began)
+        return timing
+
+    def end(self, began: _Timing) -> None:
+        if not began.has_ended:
+            began.has_ended = True
+            self._driver.record(began.ended)
+
+    def finish(self, began: _Timing) -> float:
+        self.end(began)
+        cost_ms = self._driver.sleep_until(began.ended, since=began.began)
+        self._timings.append(began)
+        return cost_ms
 
     def address(self, buffer: DeviceBuffer) -> int:
         if buffer not in self._opened:
@@ -74,6 +123,7 @@ class Cuda(Device):
         return True
 
     def mirror(self, value: Any, buffer: DeviceBuffer) -> None:
+        value = value.array if type(value) is Uploaded else value
         if type(value) is OrtValue:
             address, size = value.data_ptr(), value.tensor_size_in_bytes()
         else:

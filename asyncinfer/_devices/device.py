@@ -5,7 +5,9 @@ import os
 import platform
 import re
 import secrets
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +16,20 @@ import onnxruntime as ort
 
 from .._transport import system
 from .._vocabulary import now_ms
-from .._vocabulary.messages import DeviceBuffer
+from .._vocabulary.messages import DeviceBuffer, Load
 from .._vocabulary.settings import DEFAULTS, DETERMINISTIC, LEVEL, LEVELS, Settings
+from .probes import PROBE, PROBE_FEEDS
 
 _LEVELS = ort.GraphOptimizationLevel
-
-# The model y = Neg(x), on one float, serialised: the worker has no `onnx` to build it with.
-PROBE = (
-    b"\x08\x08:2\n\x0b\n\x01x\x12\x01y\x22\x03Neg\x12\x01g"
-    b"Z\x0f\n\x01x\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x01"
-    b"b\x0f\n\x01y\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x01B\x02\x10\x0d"
-)
-PROBE_FEEDS = {"x": np.zeros(1, np.float32)}
 
 
 class Device:
     name: str
     is_gpu = False
-    is_software = False
+    in_flight = 1
+    """How many grants it can have queued, so that it does not run dry between them."""
+    waits_every = 0
+    """One run of a session in so many must wait for the device."""
     cuts_first = False
     """The provider compiles, so each slice is optimised on its own, after cutting."""
     shares_arena = False
@@ -50,6 +48,10 @@ class Device:
         features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
         present = [name for name, has in features.items() if has]
         return repr((self.name, self.options, ort.__version__, platform.machine(), present))
+
+    @property
+    def is_software(self) -> bool:
+        return False
 
     def session(
         self,
@@ -109,6 +111,9 @@ class Device:
         """The device on which single nodes are timed."""
         return self
 
+    def for_model(self, load: Load) -> "Device":
+        return Cpu({}) if load.mismatch else self
+
     def run_options(self) -> Any:
         """Setting their `terminate`, from any thread, makes a run fail at its next node."""
         return ort.RunOptions()
@@ -116,13 +121,36 @@ class Device:
     def wait_in_runs(self, options: Any, waits: bool) -> None:
         """Whether a run waits for the device before it returns, where that is a choice."""
 
-    def begin(self) -> float:
-        """Start timing the runs that follow. Gives what `finish` takes."""
+    def upload(self, values: dict[str, Any]) -> None:
+        """Put a job's inputs on the device ahead of its runs, where that is a choice."""
+
+    def begin(self) -> Any:
+        """Start timing the runs that follow. Gives what `end` and `finish` take."""
         return now_ms()
 
-    def finish(self, began: float) -> float:
-        """Sleep until the runs since `begin` are over, and give what they cost."""
-        return now_ms() - began
+    def end(self, began: Any) -> None:
+        """Keep later runs out of that timing, for a device that has several `in_flight`."""
+
+    def finish(self, began: Any) -> float:
+        """Sleep until the timed runs are over, and give what they cost."""
+        return float(now_ms() - began)
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """After a failure, wait for what was launched. A GPU that is lost ends the process.
+
+        It would stay lost for as long as the process lives, and the host starts another.
+        """
+        try:
+            yield
+        except Exception:
+            try:
+                self.finish(self.begin())
+            except Exception as error:
+                cause = " ".join(explain(error).split())[:300]
+                print(f"the GPU was lost: {cause}", file=sys.stderr, flush=True)
+                os._exit(1)
+            raise
 
     def trim(self) -> None:
         """Give the system the memory that no run is using."""

@@ -1,4 +1,4 @@
-"""Any other execution provider, by name: DirectML, CoreML, TensorRT and so on."""
+"""Any other execution provider, by name: CoreML, TensorRT and so on."""
 
 import functools
 from collections.abc import Mapping
@@ -8,7 +8,8 @@ from typing import Any
 import onnxruntime as ort
 
 from .._vocabulary.errors import DeviceError
-from .device import PROBE, Cpu, Device, explain
+from .device import Cpu, Device, explain
+from .probes import WORKOUT, workout_feeds
 
 _SUFFIX = "ExecutionProvider"
 _ALIASES = {"directml": "dml"}
@@ -31,7 +32,9 @@ class OtherProvider(Device):
                 f"{', '.join(offered)}; use 'auto' for the best GPU, or install a build that has it"
             )
         try:
-            self.create(PROBE, self._session_options(1))
+            if "tensorrt" in name:
+                ort.preload_dlls()
+            self.create(WORKOUT, self._session_options(1)).run(None, workout_feeds(4))
         except Exception as error:
             raise DeviceError(
                 f"device {name!r} does not load: {explain(error)}; install its libraries, "

@@ -1,5 +1,7 @@
 """One session, ready to take its inputs from a job's values and add its outputs to them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +22,13 @@ class DevicePointer(NamedTuple):
     address: int
     dtype: str
     shape: tuple[int, ...]
+
+
+class Uploaded:
+    """An input that lies on both sides, for nodes that read it on either."""
+
+    def __init__(self, array: Any, pointer: DevicePointer) -> None:
+        self.array, self.pointer, self.shape = array, pointer, pointer.shape
 
 
 class InPlace(NamedTuple):
@@ -48,6 +57,7 @@ class Stage:
         self._spare_bindings: list[Any] = []  # Several runs may be under way at once.
         self._run_bound = session._sess.run_with_iobinding
         self._memory = ort.OrtDevice.make(*device.memory)._get_c_device()
+        self._runs = 0
         self._homes = dict.fromkeys(self.outputs, _HOST)
         self._read_on_host: dict[str, bool] = {}
         if device.memory[0] != "cpu":
@@ -73,6 +83,8 @@ class Stage:
         try:
             for name in self.inputs:
                 value = values.get(name)
+                if type(value) is Uploaded:
+                    value = value.array if self._read_on_host.get(name, True) else value.pointer
                 if type(value) is OrtValue:
                     binding.bind_ortvalue_input(name, value)
                 elif type(value) is DevicePointer:
@@ -89,7 +101,12 @@ class Stage:
                 # An input that is also an output comes back as a mere pointer into the input.
                 if value is None or name not in self.inputs:
                     fresh.append((index, name))
-            self._run_bound(binding, options)
+            self._runs += 1
+            if device.waits_every and not self._runs % device.waits_every:
+                with self._waiting(options):
+                    self._run_bound(binding, options)
+            else:
+                self._run_bound(binding, options)
             results = binding.get_outputs()
             for index, name in fresh:
                 values[name] = results[index]
@@ -101,17 +118,22 @@ class Stage:
 
     def _run_unbound(self, values: dict[str, Any], options: Any) -> None:
         feeds = {
-            name: ort.OrtValue(value) if type(value) is OrtValue else value
+            name: ort.OrtValue(value) if type(value) is OrtValue else to_host(value)
             for name in self.inputs
             if (value := values.get(name)) is not None
         }
         # These results come through host memory, so the run must wait for the device.
+        with self._waiting(options):
+            results = self.session.run(self.outputs, feeds, options)
+        values.update(zip(self.outputs, results, strict=True))
+
+    @contextmanager
+    def _waiting(self, options: Any) -> Iterator[None]:
         self._device.wait_in_runs(options, True)
         try:
-            results = self.session.run(self.outputs, feeds, options)
+            yield
         finally:
             self._device.wait_in_runs(options, False)
-        values.update(zip(self.outputs, results, strict=True))
 
 
 def on_host(array: Any) -> OrtValue:
@@ -121,6 +143,8 @@ def on_host(array: Any) -> OrtValue:
 
 def to_host(value: Any) -> Any:
     """A value as `InferenceSession.run` would give it. The device must have finished."""
+    if type(value) is Uploaded:
+        return value.array
     return value.numpy() if type(value) is OrtValue else value
 
 

@@ -7,11 +7,15 @@ from typing import Any
 
 import onnxruntime as ort
 
+from .._vocabulary import now_ms
 from .._vocabulary.errors import DeviceError
-from .device import PROBE, PROBE_FEEDS, Device, explain
+from .device import Cpu, Device, explain
+from .probes import PROBE, PROBE_FEEDS, WORKOUT, workout_feeds
 
 _PROVIDER = "WebGpuExecutionProvider"
 _REMEDY = "install your GPU's Vulkan, Direct3D 12 or Metal driver, or use device='cpu'"
+_SLOWER = 3  # Than one core.
+_MICROSOFT = 0x1414
 
 
 class WebGpu(Device):
@@ -29,13 +33,10 @@ class WebGpu(Device):
             ) from None
         if not adapters:
             raise DeviceError(f"device 'webgpu' found no GPU; {_REMEDY}")
-        self._adapter = adapters[0]
-        hardware = self._adapter.device
-        microsoft_warp = hardware.vendor_id == 0x1414
-        self.is_software = hardware.type != ort.OrtHardwareDeviceType.GPU or microsoft_warp
+        self._adapter = min(adapters, key=_is_emulated)
         try:
             self._fence = self.session(PROBE, Path(), 1)
-            self.finish(self.begin())
+            self.session(WORKOUT, Path(), 1).run(None, workout_feeds(4))
         except Exception as error:
             raise DeviceError(
                 f"device 'webgpu' does not load: {explain(error)}; {_REMEDY}"
@@ -46,7 +47,12 @@ class WebGpu(Device):
         gpu, version = self._adapter.device, self._adapter.ep_metadata["version"]
         return repr((super().hardware, gpu.vendor_id, gpu.device_id, version))
 
-    def finish(self, began: float) -> float:
+    @property
+    def is_software(self) -> bool:
+        """Dawn picks the adapter itself, and takes a software one where a GPU lacks its driver."""
+        return _is_emulated(self._adapter) or _product_ms(self) > _SLOWER * _product_ms(Cpu({}))
+
+    def finish(self, began: Any) -> float:
         # The provider has no call that waits. The queue is in order, so reading one number does.
         self._fence.run(None, PROBE_FEEDS)
         return super().finish(began)
@@ -57,6 +63,20 @@ class WebGpu(Device):
         if session.get_providers()[0] != _PROVIDER:
             raise DeviceError("ONNX Runtime fell back to the CPU")
         return session
+
+
+def _is_emulated(adapter: Any) -> bool:
+    hardware = adapter.device
+    return bool(hardware.type != ort.OrtHardwareDeviceType.GPU or hardware.vendor_id == _MICROSOFT)
+
+
+def _product_ms(device: Device) -> float:
+    session, feeds, times_ms = device.session(WORKOUT, Path(), 1), workout_feeds(768), []
+    for _ in range(3):
+        began_ms = now_ms()
+        session.run(None, feeds)
+        times_ms.append(now_ms() - began_ms)
+    return min(times_ms)
 
 
 @functools.cache

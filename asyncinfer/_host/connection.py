@@ -13,7 +13,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from .._transport import counters
+from .._transport import counters, system
 from .._transport.channel import Bell, Channel
 from .._transport.memory import Arena
 from .._vocabulary import messages, now_ms
@@ -36,6 +36,7 @@ _ANSWERS_PER_TURN = 24  # So that a large batch of them holds up neither a loop 
 
 class Connection:
     channel: Channel
+    asked_device: str
 
     def __init__(self, max_pending: int, max_pending_bytes: int, timeline: bool) -> None:
         self.recorder = Recorder(timeline)
@@ -143,13 +144,14 @@ class Connection:
 
     def connect(self, config: messages.Configure, loss: Error | None = None) -> socket.socket:
         """Start a conversation that can be written to at once. Gives the worker's end."""
-        ours, theirs = socket.socketpair()
+        ours, theirs = system.socket_pair()
 
         def replace() -> None:
             if loss:
                 self.channel.socket.close()
                 self.ledger.lose_worker(loss)
                 self._abandon_questions({})
+            self.asked_device = config.device
             self.ledger.outbox.insert(0, config)
             self.channel = Channel(ours, self.arena, self.ledger.outbox)
             self._released: deque[messages.Block] = deque()

@@ -42,6 +42,12 @@ class RuntimePort:
         return self._connection.ledger.device
 
     @property
+    def may_use_cuda(self) -> bool:
+        """Going by what was asked for, until the worker has said."""
+        device = self.device or self._connection.asked_device
+        return device.lower().startswith(("cuda", "auto"))
+
+    @property
     def error(self) -> Error | None:
         return self._connection.ledger.error
 
@@ -82,6 +88,11 @@ class StreamPort:
         """Those that the state does not supply; None until the model has been read."""
         signature, fed = self._stream.model.signature, self._stream.routes.values()
         return [spec for spec in signature.inputs if spec.name not in fed] if signature else None
+
+    @property
+    def is_on_cuda(self) -> bool:
+        """A model that the GPU gets wrong may not be, and that is known only once it has a plan."""
+        return self._stream.model.device.startswith("cuda")
 
     @property
     def epoch(self) -> Epoch:

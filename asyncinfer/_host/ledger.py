@@ -282,16 +282,14 @@ class Ledger:
                 self.shut(error)
             case messages.Traced(spans):
                 self._recorder.extend(spans)
-            case messages.Opened(_, signature, folder, decoder) if model:
-                model.load = model.load._replace(
-                    folder=folder, inputs=signature.inputs, decoder=decoder
-                )
+            case messages.Opened(_, signature, load) if model:
+                model.load = load
                 model.gives_array = len(signature.outputs) == 1 and not model.load.outputs
                 model.signature, self.has_backlog = signature, True
                 self._show_example(model)
                 self._send_replies()
-            case messages.Planned(_, plan) if model:
-                model.plan = plan
+            case messages.Planned(_, plan, device) if model:
+                model.plan, model.device = plan, device
             case messages.Progress(_, phase, progress, spent_ms, is_planning) if model:
                 self._progress(model, Status(phase, progress, spent_ms, None, is_planning))
             case messages.Refused(_, error) if model:

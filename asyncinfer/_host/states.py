@@ -77,6 +77,8 @@ class ModelState:
     """Set once the jobs that came before the signature have been converted, to keep them first."""
     has_unchecked = True
     plan: str | None = None
+    device = ""
+    """That of its plan."""
     error: Error | None = None
     is_awaited = gives_array = is_quick = False
 

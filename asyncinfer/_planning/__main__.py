@@ -6,8 +6,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from .._devices import open_device
 from .._devices.device import explain
 from .._transport import system, tensors
@@ -33,7 +31,7 @@ class Service:
         try:
             if isinstance(request, messages.Optimise):
                 self._report("optimising", 0)
-                return optimise(request.load, self._device, self._cache)
+                return optimise(request.load, self._device.for_model(request.load), self._cache)
             return self._cut(request)
         except UnusableInputs:
             return []
@@ -48,10 +46,13 @@ class Service:
         config, memory = self._config, self._channel.peer_memory
         assert config.threads
         entry = self._cache.open(Path(request.folder))
-        bench = Bench(self._device, entry.folder, config.threads, request.load.settings)
-        planner = Planner(
-            self._cache, entry, request.load.slice_ms, config.most_slices, bench, self._report
+        bench = Bench(
+            self._device.for_model(request.load),
+            entry.folder,
+            config.threads,
+            request.load.settings,
         )
+        planner = Planner(self._cache, entry, request.load, config.most_slices, bench, self._report)
         feeds = request.feeds and {n: tensors.unpack(p, memory) for n, p in request.feeds.items()}
         plans = planner.plan(feeds, request.whole_ms)
         self._cache.store_plans(entry, plans, planner.files)
@@ -63,8 +64,8 @@ class Service:
             self._channel.send_waiting(self._reported)
 
 
-def _die_with(parent: psutil.Process) -> None:
-    while parent.is_running() and os.getppid() == parent.pid:
+def _die_with(parent: int) -> None:
+    while not system.is_orphan_of(parent):
         time.sleep(0.1)
     os._exit(0)
 
@@ -72,7 +73,7 @@ def _die_with(parent: psutil.Process) -> None:
 def main() -> None:
     system.lower_thread(idle=False)
     channel = Channel(system.inherited_socket(), Arena())
-    threading.Thread(target=_die_with, args=[psutil.Process(os.getppid())], daemon=True).start()
+    threading.Thread(target=_die_with, args=[system.parent()], daemon=True).start()
     try:
         while True:
             for message in channel.receive_waiting():

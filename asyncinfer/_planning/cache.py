@@ -173,7 +173,8 @@ class Cache:
         return found
 
     def _key(self, load: Load, size: int, content_digest: str) -> str:
-        content = _name(content_digest, load.outputs, load.settings.options, self._hardware)
+        device = self._hardware, bool(load.mismatch)
+        content = _name(content_digest, load.outputs, load.settings.options, device)
         return f"{size}-{content}-{_libraries(load)}"
 
     def _sound(self, folder: Path, home: Path | None) -> Entry | None:

@@ -1,6 +1,7 @@
 """Whether two runs gave the same answer: bit for bit on the CPU, to rounding on a GPU."""
 
 import ctypes
+import math
 from typing import Any
 
 import numpy as np
@@ -32,3 +33,15 @@ def _bytes(value: Any) -> memoryview:
     size = value.tensor_size_in_bytes()
     data = (ctypes.c_char * size).from_address(value.data_ptr()) if size else b""
     return memoryview(data).cast("B").cast("Q" if size and size % 8 == 0 else "B")
+
+
+def relative_error(expected: Any, actual: Any) -> float:
+    """The length of the difference over that of `expected`, where that is finite."""
+    expected, actual = np.asarray(expected, np.float64), np.asarray(actual, np.float64)
+    if (
+        expected.shape != actual.shape
+        or not np.isfinite(actual[kept := np.isfinite(expected)]).all()
+    ):
+        return math.inf
+    difference, size = np.linalg.norm(actual[kept] - expected[kept]), np.linalg.norm(expected[kept])
+    return float(difference / size) if size else math.inf if difference else 0.0

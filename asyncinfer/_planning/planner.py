@@ -4,13 +4,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
+from onnx.helper import make_tensor_type_proto
 
 from .._devices import Stage
 from .._devices.program import made_up_feeds, run_slice
 from .._devices.seeds import OPEN_MARK
+from .._vocabulary.messages import Load
 from .._vocabulary.plan import Piece, Plan, Slice
 from .cache import Cache, Entry, StoredPlan
 from .columns import in_pieces, split_products
@@ -19,9 +21,11 @@ from .cutting import cut
 from .dataflow import trace
 from .graph import Graph
 from .optimise import load_graph
+from .reference import Reference
 from .splitting import OVERSIZE, split
 from .survey import Bench, Survey, survey
 
+T = TypeVar("T")
 Report = Callable[[str, float], None]
 
 _RUN_LIMIT_S = 60.0
@@ -33,8 +37,7 @@ class UnusableInputs(Exception):
 
 
 class Planner:
-    # Running the model whole comes first, and sets these.
-    _feeds: dict[str, Any]
+    # Running the model comes first, and sets these.
     _expected: dict[str, Any]
     _comparable: bool
     _base: Plan
@@ -44,14 +47,16 @@ class Planner:
         self,
         cache: Cache,
         entry: Entry,
-        slice_ms: float,
+        load: Load,
         most_slices: int,
         bench: Bench,
         report: Report,
     ) -> None:
-        self._entry, self._slice_ms, self._most_slices = entry, slice_ms, most_slices
+        self._entry, self._slice_ms, self._most_slices = entry, load.slice_ms, most_slices
+        self._reference = Reference(load, cache, entry)
         self._cache, self._bench, self._report = cache, bench, report
         self._outputs = [spec.name for spec in entry.signature.outputs]
+        self._feeds: dict[str, Any] = {}
         self.files: list[Path] = []
         """Weights that the plans need, besides the model's own."""
 
@@ -61,52 +66,83 @@ class Planner:
         `seen_ms` is what these inputs cost in use, which counts for more than a timing made here.
         """
         self._report("running it whole", 0)
-        timed_ms = max(1e-3, self._run_whole(feeds))
+        entry, bench, reason, facts = self._entry, self._bench, self._entry.reason, None
+        if entry.seeded:
+            reason = "its random operators have a seed, and their sequence lives in one session"
+        graph = None if reason else load_graph(entry.folder / entry.graph)
+        if graph and not graph.nodes:
+            graph, reason = None, "it optimises to no nodes at all"
+        if graph and bench.device.is_gpu and not bench.device.cuts_first:
+            facts = self._run_by_nodes(graph, feeds)
+        timed_ms = max(1e-3, sum(facts.costs_ms) if facts else self._run_whole(feeds))
         whole_ms = seen_ms or timed_ms
         self._correction = whole_ms / timed_ms
         shapes = tuple((name, getattr(value, "shape", ())) for name, value in self._feeds.items())
-        bench, reason = self._bench, self._entry.reason
         self._base = Plan.uncut(bench.device.name, self._slice_ms, whole_ms, bench.threads, shapes)
-        if self._entry.seeded:
-            reason = "its random operators have a seed, and their sequence lives in one session"
-        if reason is None:
-            graph = load_graph(self._entry.folder / self._entry.graph)
-            if graph.nodes:
-                self._base = replace(self._base, is_steady=not trace(graph).unsteady)
-                return self._cut(graph)
-            reason = "it optimises to no nodes at all"
-        return [StoredPlan(replace(self._base, reason=reason), [])]
+        if bench.device.is_gpu and len(self._expected) >= len(self._outputs):
+            mismatch = self._reference.mismatch(self._feeds, self._expected, bench.device.name)
+            self._base = replace(self._base, mismatch=mismatch)
+            self._comparable &= not mismatch
+        if graph is None:
+            return [StoredPlan(replace(self._base, reason=reason), [])]
+        self._base = replace(self._base, is_steady=not trace(graph).unsteady)
+        return self._cut(graph, facts)
 
     def _run_whole(self, feeds: dict[str, Any] | None) -> float:
+        def run(limit_s: float) -> None:
+            self._expected = dict(self._feeds)
+            with bench.limited(limit_s):
+                bench.time(whole, self._expected)
+
         entry, bench = self._entry, self._bench
         whole = bench.stage(entry.folder / entry.graph, raw=entry.reason is not None)
-        shapes: Any = {
-            spec.name: spec.shape for spec in entry.signature.inputs if not spec.optional
-        }
-        for fill in (1, 0) if feeds is None else (0,):  # As an index, 1 may be out of range.
-            with suppress(Exception):
-                self._feeds = (
-                    made_up_feeds(entry.signature, shapes, fill) if feeds is None else feeds
-                )
-                self._expected = dict(self._feeds)
-                with bench.limited(_MADE_UP_RUN_LIMIT_S if feeds is None else _RUN_LIMIT_S):
-                    bench.time(whole, self._expected)
-                break
-        else:
-            raise UnusableInputs
+        self._find_inputs(feeds, run)
         again = dict(self._feeds)
         whole_ms = min(bench.time(whole, again) for _ in range(2))
         # Unseeded random operators leave nothing to compare.
         self._comparable = self._agrees(again) and not self._draws()
         return whole_ms
 
+    def _run_by_nodes(self, graph: Graph, feeds: dict[str, Any] | None) -> Survey:
+        """Pausing the planner does not stop what a GPU has been handed, so that must be short."""
+        progress = self._progress("timing nodes", 0.05, 0.3)
+        try:
+            facts = self._find_inputs(
+                feeds, lambda limit_s: survey(graph, self._feeds, self._bench, progress, limit_s)
+            )
+        except UnusableInputs as error:
+            if self._reference.answers(self._feeds):  # The inputs are not to blame.
+                raise cast(Exception, error.__cause__) from None
+            raise
+        self._expected = facts.outputs
+        self._comparable = len(facts.outputs) == len(self._outputs) and not self._draws()
+        return facts
+
+    def _find_inputs(self, feeds: dict[str, Any] | None, run: Callable[[float], T]) -> T:
+        signature = self._entry.signature
+        shapes: Any = {spec.name: spec.shape for spec in signature.inputs if not spec.optional}
+        for fill in (1, 0) if feeds is None else (0,):  # As an index, 1 may be out of range.
+            try:
+                self._feeds = made_up_feeds(signature, shapes, fill) if feeds is None else feeds
+                return run(_MADE_UP_RUN_LIMIT_S if feeds is None else _RUN_LIMIT_S)
+            except Exception as error:
+                failure = error
+        raise UnusableInputs from failure
+
     def _draws(self) -> bool:
         """Two runs of a random model may agree by chance."""
         entry = self._entry
         return entry.is_random and OPEN_MARK in (entry.folder / entry.graph).read_bytes()
 
-    def _cut(self, graph: Graph) -> list[StoredPlan]:
-        facts, scale = self._survey(graph, "timing nodes", 0.05, 0.3)
+    def _cut(self, graph: Graph, timed: Survey | None) -> list[StoredPlan]:
+        facts, scale = (
+            self._scaled(timed) if timed else self._survey(graph, "timing nodes", 0.05, 0.3)
+        )
+        if self._bench.device.cuts_first:  # Those that compile refuse an input of unknown rank.
+            for name, shape in facts.shapes.items():
+                if name in facts.types and name not in graph.inputs:
+                    element = facts.types[name].tensor_type.elem_type
+                    facts.types[name] = make_tensor_type_proto(element, [None] * len(shape))
         if self._slice_ms and not self._bench.device.cuts_first:
             with suppress(Exception):  # Long nodes are still better than no cuts.
                 return self._with_split_nodes(graph, facts, scale)
@@ -146,7 +182,10 @@ class Planner:
     ) -> tuple[Survey, float]:
         own = self._bench
         bench = Bench(own.device.surveyor, own.folder, own.threads, own.settings)
-        facts = survey(graph, self._feeds, bench, self._progress(step, start, stop))
+        progress = self._progress(step, start, stop)
+        return self._scaled(survey(graph, self._feeds, bench, progress), scale)
+
+    def _scaled(self, facts: Survey, scale: float | None = None) -> tuple[Survey, float]:
         # A node that runs again and again has its weights in the cache, and looks too cheap.
         scale = scale or self._base.whole_ms / sum(facts.costs_ms)
         facts.costs_ms = [cost_ms * scale for cost_ms in facts.costs_ms]

@@ -6,7 +6,7 @@ the launch of GPU work. Running each node as a model of its own answers both, on
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 from onnx import NodeProto, TypeProto
 
 from .._devices import Device, Stage
-from .._devices.device import PROBE, PROBE_FEEDS
+from .._devices.probes import PROBE, PROBE_FEEDS
 from .._devices.stage import OrtValue
 from .._vocabulary.plan import Shape
 from .._vocabulary.settings import DEFAULTS, Settings
@@ -23,6 +23,7 @@ from .graph import ALIASES, Graph, last_reads, parse_type, reads
 
 _SAMPLE_BYTES = 1024
 _NODE_FLOOR_MS = 0.002
+_SHORT_MS, _REPEATS = 0.4, 4  # One short kernel is lost in the noise of one wait.
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Survey:
     nbytes: dict[str, int] = field(default_factory=dict)
     samples: dict[str, Any] = field(default_factory=dict)
     """Small values, such as shapes and scales, which cannot be made up."""
+    outputs: dict[str, Any] = field(default_factory=dict)
 
     def note(self, name: str, value: Any) -> None:
         if type(value) is OrtValue:
@@ -87,32 +89,41 @@ class Bench:
 
 
 def survey(
-    graph: Graph, feeds: dict[str, Any], bench: Bench, progress: Callable[[float], None]
+    graph: Graph,
+    feeds: dict[str, Any],
+    bench: Bench,
+    progress: Callable[[float], None],
+    limit_s: float | None = None,
 ) -> Survey:
+    """`limit_s` is for each node, where the model has yet to run on these inputs."""
     result, values = Survey(), dict(feeds)
     result.shapes |= {name: tuple(tensor.dims) for name, tensor in graph.constants.items()}
     for name, value in feeds.items():
         result.types[name] = graph.inputs[name].type
         result.note(name, value)
+    kept = set(graph.outputs) if limit_s else set()
     last = last_reads([node] for node in graph.nodes)
     overhead_ms = bench.overhead_ms()
-    repeats = 4 if bench.device.is_gpu else 1  # One kernel is lost in the noise of one wait.
     for index, node in enumerate(graph.nodes):
         outputs = [name for name in node.output if name]
         stage = bench.stage(graph.extract([node], outputs, result.types))
-        cost_ms = bench.time(stage, values)
+        with bench.limited(limit_s) if limit_s else nullcontext():
+            cost_ms = bench.time(stage, values)
         if node.op_type in ALIASES:
             cost_ms = 0
         else:
-            cost_ms = min(cost_ms, (bench.time(stage, values, repeats) - overhead_ms) / repeats)
+            cost_ms = min(cost_ms, bench.time(stage, values) - overhead_ms)
+            if bench.device.is_gpu and cost_ms < _SHORT_MS:
+                cost_ms = (bench.time(stage, values, _REPEATS) - overhead_ms) / _REPEATS
         result.costs_ms.append(max(cost_ms, _NODE_FLOOR_MS))
         for arg in stage.session.get_outputs():
             result.types[arg.name] = parse_type(arg.type)
             result.note(arg.name, values[arg.name])
         for name in (*reads(node), *outputs):
-            if last.get(name, index) == index:
+            if last.get(name, index) == index and name not in kept:
                 values.pop(name, None)
         progress((index + 1) / len(graph.nodes))
+    result.outputs = {name: values[name] for name in kept if name in values}
     return result
 
 

@@ -19,6 +19,8 @@ class Task:
     has_pictures = False
     """Its inputs have yet to be resized, which its cost does not count."""
     must_slice = False
+    pipelines = False
+    """Once its last slices are granted, the next task may queue up behind it on a GPU."""
     repeats = False
     """Uncut, it runs the model again and again for as long as it is granted."""
     is_blocked = False

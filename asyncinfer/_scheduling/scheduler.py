@@ -3,7 +3,7 @@
 The system already pre-empts work at idle priority, so on the CPU the cheapest way comes first: the
 whole model, all the time. If that makes frames late, inference first does without the render
 thread's core, and only then keeps to the gaps between frames, in slices. A GPU has no priorities,
-so there it starts in the gaps.
+so there it starts in the gaps, and always runs slices.
 
 Events change the scheduler's state. Questions never do.
 """
@@ -83,7 +83,7 @@ class Scheduler:
         self._backoffs = {Level.BORROW: Backoff()} if borrows else {}
         self._backoffs |= {Level.OVERLAP: Backoff(_GPU_DEBT * on_gpu), Level.GAP: Backoff()}
         self._contended_until_ms = self._starved_until_ms = self._harmed_ms = -math.inf
-        self._floor_due_ms = -math.inf
+        self._floor_due_ms = self._gpu_free_ms = -math.inf
         self._is_planning = False
         self._overlap_level = Level.OVERLAP
         # What has happened since the frame began.
@@ -118,7 +118,7 @@ class Scheduler:
 
     def started(self, grant: Grant) -> None:
         task = grant.task
-        if self._slots == 1 or not grant.is_tiny:
+        if not grant.is_tiny:
             others = (other for other in self.queue if not other.is_blocked)
             if any(self._contends(task, other) for other in others):
                 self._contended_until_ms = grant.began_ms + _REMEMBERED_MS
@@ -126,10 +126,20 @@ class Scheduler:
         self._tiny_ms += task.cost.most_ms if grant.is_tiny else 0.0
         self._gap_is_used |= not grant.is_tiny
         self._note_use(grant)
+        if self._on_gpu:
+            cost_ms, end = task.cost.most_ms, task.next + grant.slices
+            if slices := grant.form.sliced and task.slices:
+                cost_ms = sum(slices.usual_ms[task.next : end])
+            self._gpu_free_ms = max(self._gpu_free_ms, grant.began_ms) + cost_ms
+            if task.pipelines and (not slices or end == len(slices)):
+                self.queue.charge(task, min(cost_ms, _SECOND_MS))
+                self.queue.discard(task)
 
     def finished(self, grant: Grant, took_ms: float, now_ms: float) -> None:
         """Report a grant as over, however it ended, after the marks that came during it."""
         del self.running[grant.task]
+        if not self.running:
+            self._gpu_free_ms = -math.inf
         grant.task.cost.tried_ms = now_ms
         self.queue.charge(grant.task, took_ms)
         if grant.form.background and now_ms < self._starved_until_ms:
@@ -177,9 +187,9 @@ class Scheduler:
         else:
             lanes = [True] if has_frames and not self._is_tiny(task, now_ms) else [False, True]
         is_long = task.cost.most_ms > task.slice_ms and not self._is_tiny(task, now_ms)
-        is_bounded = not is_free and (self._on_gpu or self._budget_ms < math.inf)
+        is_bounded = not is_free and self._budget_ms < math.inf
         keeps_to_gaps = not is_free and self._level(now_ms) < Level.OVERLAP
-        if task.must_slice or task.next or (is_long and is_bounded):
+        if self._on_gpu or task.must_slice or task.next or (is_long and is_bounded):
             cuts = [True]
         elif is_long and (keeps_to_gaps or now_ms < self._contended_until_ms):
             cuts = [True, False]
@@ -191,15 +201,16 @@ class Scheduler:
         """What the task may run now, in a form that is ready. None is to wait."""
 
         def granted(level: Level | None, until_ms: float, is_tiny: bool = False) -> Grant:
-            count = _fitting(task, until_ms - now_ms) if form.sliced else 1
+            count = _fitting(task, until_ms - start_ms) if form.sliced else 1
             return Grant(task, form, count, now_ms, until_ms, level, is_tiny)
 
         frames, is_free = self.frames, self._is_free(now_ms)
+        start_ms = max(now_ms, self._gpu_free_ms)
         if len(self.running) >= self._slots or (self._allowance_ms <= 0 and not is_free):
             return None
         if self._is_tiny(task, now_ms):
             return granted(None, now_ms + _GRANT_MS, is_tiny=True)
-        most_ms = _REPEATS_MS if task.repeats and not (form.sliced or self._on_gpu) else _GRANT_MS
+        most_ms = _REPEATS_MS if task.repeats and not form.sliced else _GRANT_MS
         if is_free:
             return granted(None, now_ms + most_ms)
         if self._keeps_quiet():
@@ -212,13 +223,18 @@ class Scheduler:
         cost_ms = (
             task.slices.usual_ms[task.next] if form.sliced and task.slices else task.cost.most_ms
         )
+        if self._on_gpu and level is Level.LATE_GAP:
+            # Drawing may still be ahead in its queue. Only the end of a slice shows that it is not.
+            if self.running:
+                return None
+            limit_ms = now_ms
         if not frames.is_open and now_ms >= opens_ms:
-            if now_ms + cost_ms <= closes_ms:
+            if start_ms + cost_ms <= closes_ms:
                 return granted(level, min(limit_ms, closes_ms))
             at_the_top = not self._gap_is_used and now_ms < (opens_ms + closes_ms) / 2
             if at_the_top and form.sliced and level is Level.GAP:
                 return granted(level, now_ms)  # No later gap would hold it any better.
-        if now_ms >= self._floor_due_ms + frames.is_open * frames.period_ms:
+        if start_ms == now_ms >= self._floor_due_ms + frames.is_open * frames.period_ms:
             return granted(Level.LATE_GAP, now_ms)
         return None
 

@@ -1,5 +1,6 @@
 """Messages over a socket, with neither sending nor receiving ever waiting."""
 
+import errno
 import mmap
 import os
 import pickle
@@ -26,6 +27,7 @@ from . import system
 from .memory import Arena
 
 _HEADER = 8
+_FULL = errno.EMSGSIZE, errno.ENOBUFS  # How macOS says so when a descriptor is to go along.
 _NONE = array("i")
 # The hooks are for the error that a job may end with.
 _encode = msgspec.msgpack.Encoder(enc_hook=pickle.dumps).encode
@@ -96,7 +98,9 @@ class Channel:
                 sent.extend(system.send(self.socket, rest, [] if done else descriptors))
         except BlockingIOError:
             return False
-        except OSError:
+        except OSError as error:
+            if error.errno in _FULL:
+                return False
             self._parcels.clear()  # The peer has gone, which the reading side will report.
         return True
 
@@ -170,7 +174,7 @@ class Bell:
     """Wakes a thread that waits on sockets."""
 
     def __init__(self) -> None:
-        self.socket, self._button = socket.socketpair()
+        self.socket, self._button = system.socket_pair()
         self.socket.setblocking(False)
         self._button.setblocking(False)
 

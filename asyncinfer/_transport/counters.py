@@ -2,10 +2,9 @@
 
 import mmap
 from collections.abc import Iterator
-from time import process_time
 
 from .._vocabulary.messages import Block
-from .system import current_core
+from .system import current_core, process_ms
 
 # The host writes these.
 MARKS, GPU_TAIL_MS, HOST_CORE = range(3)
@@ -29,7 +28,7 @@ class Counters:
         cells, number = self.cells, self.written
         cell = _RING_START + number % _RING * 2
         # Reading this clock makes Linux end a long turn at once, so it is not done at an end.
-        cells[cell], cells[cell + 1] = at_ms, 0.0 if number % 2 else process_time() * 1000
+        cells[cell], cells[cell + 1] = at_ms, 0.0 if number % 2 else process_ms()
         cells[HOST_CORE] = current_core()
         cells[MARKS] = self.written = number + 1
 

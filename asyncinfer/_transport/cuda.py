@@ -13,6 +13,11 @@ from .._vocabulary.messages import DeviceBuffer
 _HANDLE_BYTES = 64
 
 
+def load_driver() -> None:
+    """The bindings look up their functions at the first call. Raises if there is no driver."""
+    cu.cuDriverGetVersion()
+
+
 class Driver:
     """A stream of its own in a device's primary context, which ONNX Runtime uses too.
 
@@ -56,10 +61,13 @@ class Driver:
         self._call(cu.cuMemcpyDtoH, data, address, size)
         return bytes(data)
 
+    def allocate(self, size: int) -> int:
+        return int(self._call(cu.cuMemAlloc, size))
+
     def allocate_shared(self, size: int) -> tuple[int, DeviceBuffer]:
-        address = self._call(cu.cuMemAlloc, size)
+        address = self.allocate(size)
         handle = self._call(cu.cuIpcGetMemHandle, address)
-        return int(address), DeviceBuffer(ctypes.string_at(handle.getPtr(), _HANDLE_BYTES), size)
+        return address, DeviceBuffer(ctypes.string_at(handle.getPtr(), _HANDLE_BYTES), size)
 
     def free(self, address: int) -> None:
         self._call(cu.cuMemFree, address)

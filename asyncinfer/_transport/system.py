@@ -19,6 +19,8 @@ Received = tuple[Any, ...]
 """The bytes, and the control messages that bring descriptors."""
 
 if sys.platform == "win32":
+    import _winapi
+
     _JOB_LIMITS_BYTES, _JOB_FLAGS_OFFSET, _KILL_ON_JOB_CLOSE = 144, 16, 0x2000
 
     def create_memory(size: int) -> tuple[mmap.mmap, int | None, str]:
@@ -27,7 +29,32 @@ if sys.platform == "win32":
         return mmap.mmap(-1, size, tagname=name), None, name
 
     def open_memory(size: int, name: str, descriptor: int | None) -> mmap.mmap:
-        return mmap.mmap(-1, size, tagname=name)
+        """Raises EOFError if its maker has gone, where `mmap` alone would make one of zeros."""
+        try:
+            handle = _winapi.OpenFileMapping(_winapi.FILE_MAP_READ, False, name)
+        except FileNotFoundError:
+            raise EOFError from None
+        try:
+            return mmap.mmap(-1, size, tagname=name)
+        finally:
+            _winapi.CloseHandle(handle)
+
+    def socket_pair() -> tuple[socket.socket, socket.socket]:
+        """It is TCP here, which would hold back a small message until the last is acknowledged."""
+        for end in (pair := socket.socketpair()):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return pair
+
+    def parent() -> int:
+        return 0
+
+    def is_orphan_of(pid: int) -> bool:
+        """Nobody forks here, so the end of a channel shows it. `getppid` lists every process."""
+        return False
+
+    def process_ms() -> float:
+        """The system's count moves in steps of a whole frame, which is worse than none."""
+        return 0.0
 
     def send(
         sock: socket.socket, data: bytes | memoryview, descriptors: list[int]
@@ -84,6 +111,15 @@ if sys.platform == "win32":
         return True  # The default cache lies in the user's profile and inherits its access list.
 
 else:
+    socket_pair, parent = socket.socketpair, os.getppid
+
+    def is_orphan_of(pid: int) -> bool:
+        """A child that the parent has forked may keep its end of a channel open."""
+        return os.getppid() != pid
+
+    def process_ms() -> float:
+        """The processor time that this process has used."""
+        return time.process_time() * 1000
 
     def create_memory(size: int) -> tuple[mmap.mmap, int | None, str]:
         """Make shared memory that dies with its last user. Gives its descriptor, or its name."""
@@ -140,8 +176,8 @@ else:
     def lower_thread(*, idle: bool) -> None:
         """Lower this thread's priority for good: a little, or to use idle time only."""
         if sys.platform != "linux":
-            background, utility = 0x09, 0x11
-            ctypes.CDLL(None).pthread_set_qos_class_self_np(background if idle else utility, 0)
+            utility = 0x11  # The background class would put off each timer by up to 100 ms.
+            ctypes.CDLL(None).pthread_set_qos_class_self_np(utility, 0)
         elif idle:
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
         else:

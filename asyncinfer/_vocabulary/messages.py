@@ -127,6 +127,7 @@ class Configure(NamedTuple):
     counters: Block
     most_slices: int = 0
     """The worker fills this in for the planner, as it does `threads` and the real `device`."""
+    is_auto: bool = False
 
 
 class Load(NamedTuple):
@@ -144,6 +145,8 @@ class Load(NamedTuple):
     """What an earlier worker found that it takes. Jobs may come before the next has read it."""
     decoder: Decoder | str | None = None
     """Likewise how it generates, or why it cannot."""
+    mismatch: str | None = None
+    """Why it runs on the CPU, although the worker has a GPU."""
 
     @property
     def track(self) -> str:
@@ -288,13 +291,14 @@ class Progress(NamedTuple):
 class Opened(NamedTuple):
     model: int
     signature: Signature
-    folder: str
-    decoder: Decoder | str
+    load: Load
+    """With what the worker has found out."""
 
 
 class Planned(NamedTuple):
     model: int
     plan: str
+    device: str
 
 
 class Refused(NamedTuple):

@@ -98,11 +98,13 @@ class Plan:
     oversized: tuple[tuple[str, str, float], ...] = ()
     """Name, operator and milliseconds of each node that is longer than a slice and stays whole."""
     reason: str | None = None
-    """Why the model runs whole, if it cannot be cut."""
+    """Why the model runs whole, if it cannot be cut; and the `mismatch`, if there is one."""
     provisional: bool = False
     """It stands in for a plan that could not be made, and planning will be tried again."""
     is_steady: bool = False
     """What a job costs depends on the shapes of its inputs, and not on their values."""
+    mismatch: str | None = None
+    """How a GPU's answer was seen to differ from the CPU's."""
 
     @classmethod
     def uncut(
@@ -144,7 +146,9 @@ class Plan:
             f"node {name!r} ({operator}) takes {ms:.1f} ms and needs a gap that long"
             for name, operator, ms in self.oversized
         ]
-        if self.reason:
+        if self.reason and self.mismatch:
+            lines.append(self.reason)
+        elif self.reason:
             lines.append(f"the model runs whole{' for now' * self.provisional}: {self.reason}")
         return "\n".join(lines)
 

@@ -52,7 +52,10 @@ def _serve(channel: Channel, arena: Arena, config: messages.Configure, mail: lis
     threads = config.threads or (1 if device.memory[0] != "cpu" else cores)
     allowance = processes.thread_allowance()
     config = config._replace(
-        device=device.name, threads=threads, most_slices=most_slices(allowance, threads)
+        is_auto=config.device.lower() == "auto",
+        device=device.name,
+        threads=threads,
+        most_slices=most_slices(allowance, threads),
     )
     controller = Controller(channel, arena, device, config, allowance, planner)
     # The controller must not wait long for the interpreter: not for a thread, nor for a collection.

@@ -29,7 +29,7 @@ from .._vocabulary.errors import ClosedError, Error, InferenceError, JobDropped,
 from .._vocabulary.limits import QUICK_MS
 from .executors import Executors, Inbox
 from .jobs import Jobs
-from .launcher import Launcher
+from .launcher import Lanes, Launcher
 from .loader import Loader
 from .models import LoadedModel
 from .planner_process import Child, PlannerClient
@@ -70,8 +70,8 @@ class Controller:
         self._loaders: dict[int, Loader] = {}
 
         # Both are by whether they run in the background. A GPU has one queue, and so one thread.
-        slots = 1 if device.is_gpu else _SLOTS
-        self._computing = {b: Executors(self._inbox, slots, background=b) for b in (False, True)}
+        slots, threads = (device.in_flight, 1) if device.is_gpu else (_SLOTS, _SLOTS)
+        self._computing = {b: Executors(self._inbox, threads, background=b) for b in (False, True)}
         self._making = {b: Executors(self._inbox, 1, background=b) for b in (False, True)}
         if device.is_gpu:
             self._making = self._computing
@@ -86,11 +86,13 @@ class Controller:
         )
         self._jobs = Jobs(channel, arena, scheduler, self._abort)
         self._sessions = SessionStore(
-            device, config.threads, thread_allowance, self._making, self._on_sessions
+            config.threads, thread_allowance, self._making, self._on_sessions
         )
-        place = Workplace(device, arena, channel.peer_memory)
+        place = Workplace(arena, channel.peer_memory)
+        waiting = Executors(self._inbox, 1) if device.in_flight > 1 else self._computing[False]
+        lanes = Lanes(self._computing, Executors(self._inbox, 1), waiting)
         self._launcher = Launcher(
-            scheduler, self._jobs, self._loaders, self._sessions, self._computing, place,
+            scheduler, self._jobs, self._loaders, self._sessions, lanes, place,
             self._counters, self._tracer,
         )  # fmt: skip
 
@@ -225,7 +227,7 @@ class Controller:
                 case messages.DropCache(job):
                     jobs.replies.pop(job, None)
                 case messages.Load(model=number) if number not in loaders:
-                    loaders[number] = Loader(LoadedModel(message), self)
+                    loaders[number] = Loader(LoadedModel(message, self.device), self)
                     loaders[number].open()
                 case messages.Example(number, feeds) if number in loaders:
                     memory = self._channel.peer_memory
@@ -254,7 +256,7 @@ class Controller:
 
     def _tick(self, now: float) -> None:
         self._tick_ms = now + _TICK_MS
-        if os.getppid() != self.config.host_pid:
+        if system.is_orphan_of(self.config.host_pid):
             raise EOFError
         cells, frames, tickets = (
             self._counters.cells,

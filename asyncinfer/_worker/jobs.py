@@ -65,7 +65,6 @@ class Jobs:
     def warm(self, model: LoadedModel, feeds: dict[str, Any], then: Callable[[], None]) -> None:
         packed = {name: tensors.by_value(value) for name, value in feeds.items()}
         run = Run(model, Submit(-model.load.model, model.load.model, packed, 0, None, None))
-        run.must_slice = True
         self._admit(run, WarmUp(then))
 
     def end_stream(self, number: int) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from .._scheduling import Form, Grant, Scheduler
 from .._transport import counters
@@ -12,8 +13,16 @@ from .jobs import Jobs
 from .loader import Loader
 from .runs import Results, Run
 from .sessions import Key, SessionStore
-from .tickets import Stretch, Ticket, Workplace
+from .tickets import GpuTicket, Stretch, Ticket, Workplace, stage
 from .tracer import Tracer
+
+
+class Lanes(NamedTuple):
+    computing: Mapping[bool, Executors]
+    """By whether they run in the background."""
+    staging: Executors
+    waiting: Executors
+    """For what has been launched on a GPU."""
 
 
 class Launcher:
@@ -25,7 +34,7 @@ class Launcher:
         jobs: Jobs,
         loaders: Mapping[int, Loader],
         sessions: SessionStore,
-        executors: Mapping[bool, Executors],
+        lanes: Lanes,
         place: Workplace,
         shared: counters.Counters,
         tracer: Tracer | None,
@@ -34,7 +43,7 @@ class Launcher:
         self.is_holding = False
         """A job is ready, and is held back for the sake of frames."""
         self._scheduler, self._jobs, self._loaders = scheduler, jobs, loaders
-        self._sessions, self._executors, self._place = sessions, executors, place
+        self._sessions, self._lanes, self._place = sessions, lanes, place
         self._cells, self._tracer = shared.cells, tracer
 
     def launch(self, now: float) -> bool:
@@ -49,6 +58,8 @@ class Launcher:
                 continue
             if form is None:
                 run.is_blocked = True
+            elif run.model.device.is_gpu and not run.is_staged:
+                self._stage(run, now)
             elif (grant := scheduler.grant(run, form, now)) is None:
                 self.is_holding = not self.tickets
                 break
@@ -68,7 +79,7 @@ class Launcher:
 
     def record(self, ticket: Ticket) -> None:
         """Take in the steps that an executor has finished so far."""
-        run, device = ticket.run, self._place.device
+        run, device = ticket.run, ticket.run.model.device
         for step in ticket.steps[ticket.steps_seen :]:
             ticket.steps_seen += 1
             took_ms = step.cost_ms if device.is_gpu else step.ended_ms - step.began_ms
@@ -122,18 +133,40 @@ class Launcher:
             loader.plan(run.shapes, lambda: run.private_feeds(self._place.host_memory), None)
         return loader.is_busy
 
+    def _stage(self, run: Run, now: float) -> None:
+        def on_staged(values: dict[str, Any] | Exception) -> None:
+            run.is_staging = run.is_blocked = False
+            if run not in self._jobs.sources:
+                return
+            if isinstance(values, Exception):
+                self._jobs.end(run, values)
+                return
+            run.values, run.is_staged = values, True
+            if run.has_pictures:
+                run.compute_ms += now_ms() - now
+                if self._tracer:
+                    self._tracer.resized(now, now_ms())
+
+        run.is_blocked = True
+        if not run.is_staging:
+            run.is_staging = run.has_started = True
+            run.started_ms = now
+            self._lanes.staging.launch(functools.partial(stage, run, self._place), on_staged)
+
     def _start(self, run: Run, grant: Grant) -> bool:
         keeps_feeds = run.wants_plan and self._loaders[run.model.load.model].may_replan(
             grant.began_ms
         )
         outputs = self._jobs.sources[run].outputs(run.model)
-        ticket = Ticket(run, grant, outputs, self._place, keeps_feeds)
+        kind = GpuTicket if run.model.device.is_gpu else Ticket
+        ticket = kind(run, grant, outputs, self._place, keeps_feeds)
         for other in self.tickets.values():
             if not grant.is_tiny and run.outranks(other.run):
                 other.stop()
-        run.has_started, self.tickets[run] = True, ticket
+        run.has_started = run.model.has_run = True
+        self.tickets[run] = ticket
         self._scheduler.started(grant)
-        is_certain = run.model.is_steady and not self._place.device.is_gpu
+        is_certain = run.model.is_steady and not run.model.is_always_cut
         if grant.is_tiny and is_certain and not grant.form.background:
             # Two hops between threads would take longer than the job.
             self._finish(ticket, attempt(ticket.compute))
@@ -141,25 +174,29 @@ class Launcher:
         finish: Callable[[Results | Exception | None], None] = functools.partial(
             self._finish, ticket
         )
-        self._executors[grant.form.background].launch(ticket.compute, finish)
+        computing = self._lanes.computing[grant.form.background]
+        if isinstance(ticket, GpuTicket):
+            computing.launch(ticket.launch, lambda _: None)
+            self._lanes.waiting.launch(ticket.collect, finish)
+        else:
+            computing.launch(ticket.compute, finish)
         return False
 
     def _finish(self, ticket: Ticket, outcome: Results | Exception | None) -> None:
-        run, now, device = ticket.run, now_ms(), self._place.device
+        run, now, device = ticket.run, now_ms(), ticket.run.model.device
         del self.tickets[run]
         self.record(ticket)
         if ticket.is_first:
             run.started_ms = ticket.began_ms
-        if ticket.resized_ms:
-            ticket.took_ms += ticket.resized_ms - ticket.began_ms
-            if self._tracer:
-                self._tracer.resized(ticket)
+            ticket.took_ms += max(0.0, ticket.prepared_ms - ticket.began_ms)
+            if self._tracer and run.has_pictures and ticket.prepared_ms:
+                self._tracer.resized(ticket.began_ms, ticket.prepared_ms)
         run.next += sum(step.slices for step in ticket.steps)
         if isinstance(outcome, Exception) and not ticket.computed_ms:
             began_ms = (
                 ticket.steps[-1].ended_ms
                 if ticket.steps
-                else max(ticket.began_ms, ticket.resized_ms)
+                else max(ticket.began_ms, ticket.prepared_ms)
             )
             ticket.took_ms += now - began_ms
             if self._tracer:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from .._devices import Device
 from .._devices.device import explain
 from .._devices.program import made_up_feeds
 from .._planning.cache import Cache, Entry, StoredPlan
@@ -33,7 +32,6 @@ class Services(Protocol):
     """What a loader needs of the controller."""
 
     config: messages.Configure
-    device: Device
     cache: Cache
     planner: PlannerClient
     files: Executors
@@ -132,7 +130,7 @@ class Loader:
             return
         cost = model.cost(shapes)
         plan = Plan.uncut(
-            config.device, model.load.slice_ms, cost.least_ms, config.threads or 1, shapes
+            model.device.name, model.load.slice_ms, cost.least_ms, config.threads or 1, shapes
         )
         reason = f"it could not be cut ({explain(error)})"
         self._failure = Program(StoredPlan(replace(plan, reason=reason, provisional=True), []))
@@ -157,8 +155,8 @@ class Loader:
             self.plan(shapes, lambda: self._example, None)
             return
         if program := program or next(iter(model.programs), None):
-            services.tell(messages.Planned(model.load.model, program.json))
-        if program and services.device.is_gpu:
+            self._show(program)
+        if program and model.device.is_gpu:
             self._is_warming = True
             self._note("warming up", "warming", 0.95)
             feeds = self._example or made_up_feeds(
@@ -211,8 +209,9 @@ class Loader:
             for programs in planned:
                 model.adopt(programs)
             self._has_asked = False
-            number, folder = model.load.model, str(entry.folder)
-            services.tell(messages.Opened(number, entry.signature, folder, entry.decoder))
+            if self._falls_back():
+                return
+            services.tell(messages.Opened(model.load.model, entry.signature, model.load))
             services.is_prepared(model)
             self.advance()
             services.changed(model)
@@ -224,9 +223,27 @@ class Loader:
         elif programs:
             self._failure = None
             self.model.adopt(programs)
-            self._conclude(programs[0])
+            if not self._falls_back():
+                self._conclude(programs[0])
         else:  # The model fails on those inputs, which says nothing against the next.
             self._conclude(None)
+
+    def _falls_back(self) -> bool:
+        """Start again on the CPU, if the GPU gets the model wrong and nobody asked for that GPU."""
+        model = self.model
+        mismatch = next(filter(None, (program.plan.mismatch for program in model.programs)), None)
+        if not mismatch or model.has_run or not self._services.config.is_auto:
+            return False
+        model.load = model.load._replace(mismatch=f"{mismatch}, so it runs there", folder=None)
+        model.device = model.device.for_model(model.load)
+        self.open()
+        return True
+
+    def _show(self, program: Program) -> None:
+        load = self.model.load
+        self._services.tell(
+            messages.Planned(load.model, program.to_json(load), program.plan.device)
+        )
 
     def _conclude(self, program: Program | None) -> None:
         """Planning that is asked for again and again waits twice as long each time."""
@@ -235,7 +252,7 @@ class Loader:
         self._pause_ms = min(2 * self._pause_ms * is_soon, _LONGEST_PAUSE_MS) or _FIRST_PAUSE_MS
         self._paused_until_ms = now + self._pause_ms
         if program:
-            self._services.tell(messages.Planned(self.model.load.model, program.json))
+            self._show(program)
         if self.is_ready:
             self._note("", "ready", 1.0)
         self.advance()

@@ -3,8 +3,10 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
+from .._devices import Device
 from .._planning.cache import Entry, StoredPlan
 from .._scheduling import Cost, SliceCosts
 from .._vocabulary.limits import MAX_BUCKETS, MAX_PLANS
@@ -22,12 +24,19 @@ class Program:
 
     def __init__(self, stored: StoredPlan) -> None:
         self.plan, self.graphs = stored
-        self.json = self.plan.to_json()
+        self._json = self.plan.to_json()
         self._planned_ms = [part.cost_ms for part in self.plan.slices]
         self._total_ms = max(1e-3, self.plan.cost_ms)
         # The slice that a moment is likely to fall in. A plain mean would count the crumbs.
         self._typical_ms = max(1e-3, sum(ms * ms for ms in self._planned_ms) / self._total_ms)
         self._costs: OrderedDict[Shapes, SliceCosts] = OrderedDict()
+
+    def to_json(self, load: Load) -> str:
+        """As the host is to see it."""
+        if not (mismatch := load.mismatch or self.plan.mismatch):
+            return self._json
+        reason = "; ".join(filter(None, [mismatch, self.plan.reason]))
+        return replace(self.plan, mismatch=mismatch, reason=reason).to_json()
 
     def is_for(self, shapes: Shapes) -> bool:
         return bucket_of(self.plan.shapes) == bucket_of(shapes)
@@ -65,13 +74,14 @@ class Program:
 
 
 class LoadedModel:
-    def __init__(self, load: Load) -> None:
-        self.load = load
+    def __init__(self, load: Load, workers_device: Device) -> None:
+        self.load, self.device = load, workers_device.for_model(load)
+        self.is_always_cut = workers_device.is_gpu
         self.entry: Entry | None = None
         self.programs: list[Program] = []
         self.inputs = load.inputs
         self.outputs: list[str] = []
-        self.is_unloaded = self.is_steady = False
+        self.is_unloaded = self.has_run = self.is_steady = False
         self.is_per_row: bool | None = None
         """Whether each output has a row for each row of input. None until runs have shown it."""
         self._costs: OrderedDict[Shapes, Cost] = OrderedDict()
@@ -81,7 +91,9 @@ class LoadedModel:
         if entry:  # Runs that are under way still need the names while the entry is rebuilt.
             self.inputs = entry.signature.inputs
             self.outputs = [spec.name for spec in entry.signature.outputs]
-            self.load = self.load._replace(folder=str(entry.folder), decoder=entry.decoder)
+            self.load = self.load._replace(
+                folder=str(entry.folder), inputs=self.inputs, decoder=entry.decoder
+            )
             self.is_per_row = (
                 entry.has_steady_outputs and _share_rows(entry.signature.inputs) and self.is_per_row
             )

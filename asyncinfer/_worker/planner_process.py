@@ -5,7 +5,6 @@ Conversations with it run on executors, and share nothing with the controller bu
 
 import functools
 import math
-import socket
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,7 +36,7 @@ class Child:
     """One planner process."""
 
     def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
+        ours, theirs = system.socket_pair()
         self._popen = children.start("asyncinfer._planning", theirs, None)
         self.process = psutil.Process(self._popen.pid)
         self.is_paused = self.is_lowered = False

@@ -35,7 +35,8 @@ class ForwardPass(Run):
         self.past, self.flow = past, job.job  # Characters share the time as models do.
         self._decoder, self._tokens, self._wish = decoder, tokens, job.generate.wish
         self._prompt_end = len(job.generate.tokens) // tokens.itemsize
-        self.repeats = past.length >= self._prompt_end  # The first token is sent at once.
+        # The first token is sent at once.
+        self.repeats = past.length >= self._prompt_end and not model.is_always_cut
         self._aim()
 
     @property

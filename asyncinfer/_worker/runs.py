@@ -9,7 +9,7 @@ import numpy as np
 
 from .._devices import Device
 from .._devices.program import made_up_feeds
-from .._devices.stage import DevicePointer, to_host
+from .._devices.stage import DevicePointer, Uploaded, to_host
 from .._scheduling import Cost, Task
 from .._transport import tensors
 from .._transport.memory import Arena
@@ -41,6 +41,8 @@ class Run(Task):
     program: Program | None = None
     sessions: Sessions | None = None
     is_priced = has_started = False
+    is_staging = is_staged = False
+    """For a GPU: its inputs are being made ready; and they are."""
     wants_plan = has_asked = False
     """No plan suits it; and one has been asked for with its inputs."""
     verdict: Error | None = None
@@ -69,7 +71,11 @@ class Run(Task):
         model, feeds = self.model, (packed for job in self.jobs for packed in job.feeds.values())
         self.has_pictures = any(type(packed.data) is Tiles for packed in feeds)
         self.cost = model.cost(self.shapes)
-        if self.cost.most_ms <= self.slice_ms and model.programs and not self.must_slice:
+        self.pipelines, must_slice = (
+            model.device.in_flight > 1,
+            self.must_slice or model.is_always_cut,
+        )
+        if self.cost.most_ms <= self.slice_ms and model.programs and not must_slice:
             self.program, self.wants_plan = None, False  # It is a slice as it is.
         else:
             self.program, self.wants_plan = model.choose(self.shapes)
@@ -88,7 +94,7 @@ class Run(Task):
 
     def rewind(self, arena: Arena) -> None:
         self.values, self.next, self.cost_ms, self.laps = {}, 0, 0.0, 1
-        self.is_priced = False
+        self.is_priced = self.is_staged = False
         self.use(None)
         while self.assembled:
             tensors.free(self.assembled.popitem()[1], arena)
@@ -151,6 +157,7 @@ def private(value: Any) -> Any:
     """The host reuses shared memory as soon as a job has ended."""
     if type(value) is list:
         return list(map(private, value))
+    value = value.array if type(value) is Uploaded else value
     return value.copy() if type(value) is np.ndarray else value
 
 

@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .._devices import Device, Stage
+from .._devices import Stage
 from .._devices.seeds import fresh_default_seed, with_fresh_seeds
 from .._planning.cache import Entry
 from .._vocabulary import now_ms
@@ -67,14 +67,13 @@ class SessionStore:
 
     def __init__(
         self,
-        device: Device,
         threads: int,
         allowance: int,
         executors: dict[bool, Executors],
         on_change: Callable[[Key, Exception | None], None],
     ) -> None:
         """`executors` are by whether they run in the background."""
-        self._device, self._threads, self._allowance = device, threads, allowance
+        self._threads, self._allowance = threads, allowance
         self._executors, self._on_change = executors, on_change
         self._free = capacity(allowance, threads)
         self.can_hold_one = self._free > 0
@@ -133,17 +132,17 @@ class SessionStore:
         self._executors[key.background].launch(work, functools.partial(self._made, sessions))
 
     def _make(self, entry: Entry, graph: bytes | None, key: Key) -> Stage:
-        settings, spins = key.model.load.settings, not key.background
+        device, settings, spins = key.model.device, key.model.load.settings, not key.background
         source, raw = graph or entry.folder / entry.graph, entry.reason is not None
         try:
             if entry.exists():
                 if entry.is_random and not raw:
                     source = with_fresh_seeds(graph or (entry.folder / entry.graph).read_bytes())
-                with fresh_default_seed() if entry.is_random else nullcontext():
-                    session = self._device.session(
+                with fresh_default_seed() if entry.is_random else nullcontext(), device.guarded():
+                    session = device.session(
                         source, entry.folder, self._threads, settings, raw=raw, spins=spins
                     )
-                return Stage(self._device, session)
+                return Stage(device, session)
         except Exception:
             if entry.exists():
                 raise

@@ -1,24 +1,24 @@
 """The computing that one grant allows. This is all that runs on a job's executor."""
 
 import mmap
+import queue
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._devices import Device
 from .._devices.program import run_slice
 from .._scheduling import Grant
 from .._transport import tensors
 from .._transport.memory import Arena
 from .._vocabulary import now_ms
 from .._vocabulary.plan import Shape
+from .executors import attempt
 from .runs import Results, Run
 
 
 class Workplace(NamedTuple):
-    device: Device
     arena: Arena
     host_memory: Mapping[int, mmap.mmap]
 
@@ -33,12 +33,15 @@ class Stretch(NamedTuple):
     cost_ms: float
 
 
+_Launched = tuple[int, int, float, Any, Any]
+
+
 class Ticket:
     """The controller may read `steps` as they come, and call `stop` and `abort`."""
 
     is_stopping = is_aborted = is_first = False
     feeds_for_planner: dict[str, Any] | None = None
-    began_ms = resized_ms = computed_ms = took_ms = 0.0
+    began_ms = prepared_ms = computed_ms = took_ms = 0.0
     steps_seen = 0
 
     def __init__(
@@ -49,7 +52,8 @@ class Ticket:
         self.steps: list[Stretch] = []
         self._first, self._stages = run.next, run.sessions.stages
         self._outputs, self._place, self._keeps_feeds = outputs, place, keeps_feeds
-        self._options = place.device.run_options()
+        self._device = run.model.device
+        self._options = self._device.run_options()
 
     def stop(self) -> None:
         """Begin no further slice."""
@@ -61,24 +65,25 @@ class Ticket:
 
     def compute(self) -> Results | None:
         """Gives None if slices remain."""
-        run, grant, device = self.run, self.grant, self._place.device
+        run, grant = self.run, self.grant
         self.began_ms, index = now_ms(), self._first
         if not index and not run.values:
             self.is_first = True
-            run.values = run.feeds(self._place.host_memory, device)
-            if run.has_pictures:
-                self.resized_ms = now_ms()
-                if grant.form.sliced or device.is_gpu:
-                    return None  # That has used up the time that was granted.
-        # A GPU is handed all its slices at once. On the CPU the clock can be asked after each.
-        count, end = grant.slices if device.is_gpu else 1, index + grant.slices
+            run.values = run.feeds(self._place.host_memory, self._device)
+            self.prepared_ms = now_ms()
+            if run.has_pictures and grant.form.sliced:
+                return None  # That has used up the time that was granted.
         while True:
-            self._step(index, count)
-            if (index := index + count) == end or self.is_stopping:
+            self._await(*self._launch(index, 1))
+            if (index := index + 1) == self._first + grant.slices or self.is_stopping:
                 break
             assert run.slices is not None
             if self.steps[-1].ended_ms + run.slices.usual_ms[index] > grant.until_ms:
                 break
+        return self._conclude(index)
+
+    def _conclude(self, index: int) -> Results | None:
+        run, grant = self.run, self.grant
         if self._keeps_feeds and index == len(self._stages):
             self.feeds_for_planner = run.private_feeds(self._place.host_memory)
         while run.repeats and not (grant.form.sliced or self.is_stopping):
@@ -86,20 +91,17 @@ class Ticket:
             if last.ended_ms + last.cost_ms > grant.until_ms or not run.repeat():
                 break
             run.laps += 1
-            self._step(0, 1)
+            self._await(*self._launch(0, 1))
         self.computed_ms = self.steps[-1].ended_ms
-        if index < len(self._stages):
-            return None
-        return run.results(self._outputs, self._place.arena)
+        return run.results(self._outputs, self._place.arena) if index == len(self._stages) else None
 
-    def _step(self, first: int, count: int) -> None:
-        run, device, began_ms = self.run, self._place.device, now_ms()
+    def _launch(self, first: int, count: int) -> _Launched:
+        run, device, began_ms, in_flight = self.run, self._device, now_ms(), None
         began = device.begin()
         if self.grant.form.sliced:
             assert run.program is not None
             parts = run.program.plan.slices
-            # What a GPU has yet to read stays alive until it has finished.
-            _in_flight = [
+            in_flight = [
                 run_slice(self._stages[i], parts[i], run.values, self._options, self._allocate)
                 for i in range(first, first + count)
             ]
@@ -107,9 +109,47 @@ class Ticket:
             self._stages[0].run(run.values, self._options)
         if (mirror := run.jobs[0].mirror) and first + count == len(self._stages):
             device.mirror(run.values[mirror.output], mirror.buffer)
-        cost_ms = device.finish(began)
+        device.end(began)
+        return first, count, began_ms, began, in_flight
+
+    def _await(self, first: int, count: int, began_ms: float, began: Any, _in_flight: Any) -> None:
+        """What a GPU has yet to read stays alive until it has finished."""
+        cost_ms = self._device.finish(began)
         self.steps.append(Stretch(first, count, began_ms, now_ms(), cost_ms))
 
     def _allocate(self, name: str, dtype: np.dtype[Any], shape: Shape) -> NDArray[Any]:
         self.run.assembled[name], array = tensors.reserve(dtype, shape, self._place.arena)
         return array
+
+
+class GpuTicket(Ticket):
+    """A GPU is handed all its slices at once. One thread may `launch` while another `collect`s."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._launched: queue.SimpleQueue[_Launched | Exception] = queue.SimpleQueue()
+
+    def launch(self) -> None:
+        def launch_all() -> _Launched:
+            with self._device.guarded():
+                return self._launch(self._first, self.grant.slices)
+
+        self.began_ms = now_ms()
+        self._launched.put(attempt(launch_all))
+
+    def collect(self) -> Results | None:
+        if isinstance(launched := self._launched.get(), Exception):
+            raise launched
+        with self._device.guarded():
+            self._await(*launched)
+        return self._conclude(self._first + self.grant.slices)
+
+
+def stage(run: Run, place: Workplace) -> dict[str, Any]:
+    """Make a run's inputs ready on its GPU. That is no work for the GPU, and needs no grant."""
+    device = run.model.device
+    values = run.feeds(place.host_memory, device)
+    device.upload(values)
+    if mirror := run.jobs[0].mirror:
+        device.address(mirror.buffer)
+    return values

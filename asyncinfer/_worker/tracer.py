@@ -22,8 +22,8 @@ class Tracer:
         name += "" if is_finished else ", unfinished"
         self._spans.append(Span(ticket.run.model.load.track, name, step.began_ms, step.ended_ms))
 
-    def resized(self, ticket: Ticket) -> None:
-        self._spans.append(Span("worker", "resize pictures", ticket.began_ms, ticket.resized_ms))
+    def resized(self, began_ms: float, ended_ms: float) -> None:
+        self._spans.append(Span("worker", "resize pictures", began_ms, ended_ms))
 
     def copied(self, began_ms: float, ended_ms: float) -> None:
         self._spans.append(Span("worker", "copy results", began_ms, ended_ms))

@@ -42,6 +42,7 @@ _SIGNATURES = {
     "GetBufferParameteri64v": "vuup", "GetFloatv": "vup",
     "GetFramebufferAttachmentParameteriv": "vuuup", "GetInteger64v": "vup", "GetIntegerv": "vup",
     "GetProgramInfoLog": "vuipp", "GetProgramiv": "vuup", "GetQueryObjectui64v": "vuup",
+    "GetQueryiv": "vuup",
     "GetString": "su", "GetStringi": "suu", "GetUniformLocation": "ius", "IsBuffer": "bu",
     "IsEnabled": "bu", "IsFramebuffer": "bu", "IsTexture": "bu", "LinkProgram": "vu",
     "MapBufferRange": "puzzu", "PixelStorei": "vui", "PolygonMode": "vuu", "QueryCounter": "vuu",
@@ -50,7 +51,7 @@ _SIGNATURES = {
     "Uniform4fv": "viip", "UnmapBuffer": "bu", "UseProgram": "vu", "Viewport": "viiii",
     "ViewportIndexedfv": "vup", "ClampColor": "vuu", "PixelTransferf": "vuf",
 }  # fmt: skip
-_EXTENSIONS_ON_GLES = {"BufferStorage", "QueryCounter", "GetQueryObjectui64v"}
+_EXTENSIONS_ON_GLES = {"BufferStorage", "QueryCounter", "GetQueryiv", "GetQueryObjectui64v"}
 
 if sys.platform == "win32":
     _prototype = ctypes.WINFUNCTYPE

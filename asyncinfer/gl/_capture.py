@@ -1,5 +1,6 @@
 """A rendered frame to a model's input."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -180,7 +181,8 @@ class Capture(ReadRing):
         row = image.width * (1 if image.is_planar else image.channels)
         lease, source, whole = None, self._source, Rectangle(0, 0, *map(int, size))
         source_bytes = 4 * whole.width * whole.height if self._keeps_source else 0
-        if self._bridge.is_open() and image.dtype == np.float32 and not (row % 4 or source_bytes):
+        is_direct = self._bridge.is_open() and self._stream.is_on_cuda
+        if is_direct and image.dtype == np.float32 and not (row % 4 or source_bytes):
             lease = self._bridge.lease(image.shape, image.dtype)
         with Borrowed(api) as state:
             source.bind(state, framebuffer, texture, depth=False)
@@ -221,15 +223,14 @@ class Capture(ReadRing):
             return self._begin(
                 slot, nbytes + source_bytes, lambda data: push(lambda: to_tensor(data))
             )
-        self._bridge.copy(slot, lease, to_gl=False)
 
-        def push_when_copied() -> Job:
+        def push_when_copied(_: object) -> Job:
             lease.sleep()
             return push(lease.placed)
 
-        slot.is_taken = True
-        self._transfers.append(Transfer(slot, 0, int, self._copy(push_when_copied, inline=False)))
-        return self._transfers[-1]
+        transfer = self._begin(slot, 0, push_when_copied)
+        transfer.hand_over = functools.partial(self._bridge.copy, slot, lease, to_gl=False)
+        return transfer
 
     def _draw_resized(self, state: Borrowed, placement: Placement, top: int | None) -> None:
         """`top` is GL's y at the top of a bottom-up source. The result is always top-down."""

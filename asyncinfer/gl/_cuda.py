@@ -6,6 +6,7 @@ whole round trip.
 """
 
 import math
+import sys
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -79,6 +80,12 @@ class Bridge:
         self._free: deque[_Memory] = deque()
         self._pooled_size = 0
         self._resources: dict[Slot, Any] = {}
+        if runtime.may_use_cuda and sys.platform != "win32":
+            # Importing holds the GIL for many frames, on whichever thread.
+            with suppress(ImportError, RuntimeError):
+                from .._transport.cuda import load_driver
+
+                load_driver()
 
     @property
     def is_decided(self) -> bool:
@@ -113,7 +120,7 @@ class Bridge:
         return lease
 
     def copy(self, slot: Slot, lease: Lease, *, to_gl: bool) -> None:
-        """Queue a copy. Mapping orders it after earlier GL work, and unmapping before later."""
+        """Queue a copy, ahead of later GL work. Mapping waits for the slot's fence."""
         driver = self.driver
         if slot not in self._resources:
             self._resources[slot] = driver.register(slot.name)
@@ -159,6 +166,10 @@ class Bridge:
         kind, _, index = self._runtime.device.partition(":")
         if kind != "cuda":
             return
+        if sys.platform == "win32":
+            raise DeviceError(
+                "NVIDIA advises against sharing CUDA memory between processes on Windows"
+            )
         yield from _until(loading := self._helper.submit(self._load, int(index)))
         (there, back), (outward, homeward) = loading.result(), self._trial_slots
         if not self.driver.draws_current_context():
@@ -168,6 +179,7 @@ class Bridge:
                 slot.bind(state, _PATTERN.size, persistent=False)
         outward.memory(_PATTERN.size)[:] = _PATTERN
         outward.unmap()
+        yield from _fenced(outward)
         self.copy(outward, there, to_gl=False)
         yield from _until(copying := self._helper.submit(there.sleep))
         copying.result()
@@ -175,12 +187,16 @@ class Bridge:
         if not echo.result():
             raise DeviceError("the worker cannot open this process's CUDA memory")
         self.copy(homeward, back, to_gl=True)
-        homeward.fence()
-        while not homeward.has_passed():
-            yield
+        yield from _fenced(homeward)
         self._is_open = np.array_equal(homeward.memory(_PATTERN.size), _PATTERN)
         self.verdict = f"a test pattern came back {'whole' if self._is_open else 'damaged'}"
         homeward.unmap()
+
+
+def _fenced(slot: Slot) -> Iterator[None]:
+    slot.fence()
+    while not slot.has_passed():
+        yield
 
 
 def _until(future: Future[Any]) -> Iterator[None]:

@@ -48,6 +48,8 @@ class Transfer:
     size: int
     convert: Callable[[NDArray[np.uint8]], Any]
     """Takes the mapped bytes, perhaps on another thread, and must keep no view of them."""
+    hand_over: Callable[[], None] | None = None
+    """Takes the place of mapping the bytes."""
     copy: Future[Any] | None = None
     owner: Literal["poll", "awaiter", "nobody"] = "poll"
 
@@ -75,8 +77,13 @@ class ReadRing(Ring):
             if transfer.copy is None:
                 if not transfer.slot.has_passed():
                     return
-                work = partial(transfer.convert, transfer.slot.memory(transfer.size))
-                transfer.copy = self._copy(work, inline=in_order and transfer.size <= INLINE_BYTES)
+                if transfer.hand_over:
+                    transfer.hand_over()
+                    data, inline = np.empty(0, np.uint8), False
+                else:
+                    data = transfer.slot.memory(transfer.size)
+                    inline = in_order and transfer.size <= INLINE_BYTES
+                transfer.copy = self._copy(partial(transfer.convert, data), inline=inline)
             in_order = in_order and transfer.copy.done()
 
     def _take(self, transfer: Transfer) -> Any:

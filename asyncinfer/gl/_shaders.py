@@ -11,7 +11,10 @@ from . import _enums as E
 from ._api import Api
 from ._state import Borrowed
 
-_TRIANGLE = """
+HEADERS = "#version 330\n", "#version 300 es\nprecision highp float;\nprecision highp int;\n"
+"""For OpenGL, and for OpenGL ES."""
+
+TRIANGLE = """
 void main() { gl_Position = vec4(gl_VertexID == 1 ? 3 : -1, gl_VertexID == 2 ? 3 : -1, 0, 1); }
 """
 
@@ -86,6 +89,7 @@ float element(int column, int y, int plane) {
 void main() {
     ivec2 texel = ivec2(gl_FragCoord.xy);
     int plane = int(gl_FragCoord.y / float(height)), y = texel.y - plane * height;
+    uvec4 made;  // GLSL ES does not let a variable index an output.
     for (int word = 0; word < 4; word++) {
         int column = texel.x * 4 + word;
         if (as_bytes) {
@@ -93,11 +97,12 @@ void main() {
             for (int i = 0; i < 4; i++) {
                 four |= uint(clamp(element(column * 4 + i, y, plane) + 0.5, 0.0, 255.0)) << (8 * i);
             }
-            words[word] = four;
+            made[word] = four;
         } else {
-            words[word] = floatBitsToUint(element(column, y, plane));
+            made[word] = floatBitsToUint(element(column, y, plane));
         }
     }
+    words = made;
 }
 """
 
@@ -120,10 +125,9 @@ class Pass:
     def __init__(self, api: Api, fragment: str) -> None:
         self._api = api
         self._program = api.CreateProgram()
-        header = "#version 300 es\nprecision highp float;\nprecision highp int;\n"
-        for kind, body in ((E.VERTEX_SHADER, _TRIANGLE), (E.FRAGMENT_SHADER, fragment)):
+        for kind, body in ((E.VERTEX_SHADER, TRIANGLE), (E.FRAGMENT_SHADER, fragment)):
             shader = api.CreateShader(kind)
-            text = ctypes.c_char_p(((header if api.is_gles else "#version 330\n") + body).encode())
+            text = ctypes.c_char_p((HEADERS[api.is_gles] + body).encode())
             api.ShaderSource(shader, 1, ctypes.byref(text), None)
             api.CompileShader(shader)
             api.AttachShader(self._program, shader)

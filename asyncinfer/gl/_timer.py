@@ -30,9 +30,13 @@ class FrameTimer(Owner):
         if not api.has((3, 3), "GL_EXT_disjoint_timer_query"):
             raise GLError("this OpenGL ES driver has no timestamp queries; use Runtime.frame()")
         self.tail_ms: float | None = None
-        """From the end mark until the GPU finished, over the last few frames."""
+        """From the end mark until the GPU finished, over the last few frames.
+
+        It stays None where the driver has no clock, as on macOS.
+        """
         self._runtime = runtime
-        self._free = [api.make(api.GenQueries) for _ in range(_QUERIES)]
+        self._has_clock = api.query(api.GetQueryiv, E.TIMESTAMP, E.QUERY_COUNTER_BITS) > 0
+        self._free = [api.make(api.GenQueries) for _ in range(_QUERIES * self._has_clock)]
         self._pending: deque[tuple[int, float]] = deque()
         self._tails_ms: deque[float] = deque(maxlen=7)
         self._sync()
@@ -69,7 +73,8 @@ class FrameTimer(Owner):
         return self._api.wide_query(self._api.GetQueryObjectui64v, self._pending[0][0], what)
 
     def _sync(self) -> None:
-        gpu_ms = self._api.wide_query(self._api.GetInteger64v, E.TIMESTAMP) / 1e6
+        api = self._api
+        gpu_ms = api.wide_query(api.GetInteger64v, E.TIMESTAMP) / 1e6 if self._has_clock else 0
         self._synced_ms = now_ms()
         self._offset_ms = self._synced_ms - gpu_ms
 

@@ -86,8 +86,15 @@ class Upload(Ring):
         name, array = self._pick(values)
         tag, picture = image.tag if tag is None else tag, self._as_image(array)
         is_ours = lease is not None and lease.bridge is self._bridge and lease.shape == array.shape
-        if self._stream and self._bridge and self._bridge.is_open() and _needs_no_change(picture):
-            self._stream.copy_outputs_to(_Mirrors(self._bridge, name, array))
+        stream, bridge = self._stream, self._bridge
+        if (
+            stream
+            and bridge
+            and stream.is_on_cuda
+            and bridge.is_open()
+            and _needs_no_change(picture)
+        ):
+            stream.copy_outputs_to(_Mirrors(bridge, name, array))
         self._runtime.report_path("cuda" if is_ours else "pbo", only_if_unknown=not self._stream)
         return self._write(picture, tag, True, lease if is_ours else None)
 

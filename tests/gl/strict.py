@@ -52,10 +52,10 @@ class StrictDriver:
     def _use(self, binding):
         buffer = self._bound(binding)
         assert buffer, "stall: a transfer through client memory"
-        self._assert_idle(buffer)
+        self.assert_idle(buffer)
         self._unfenced.add(buffer)
 
-    def _assert_idle(self, buffer):
+    def assert_idle(self, buffer):
         work = self._buffers.get(buffer)
         assert buffer not in self._unfenced and (not work or work.has_ended), "stall: buffer in use"
 
@@ -76,7 +76,7 @@ class StrictDriver:
 
     def _MapBufferRange(self, real, target, *arguments):
         packing = target == GL.GL_PIXEL_PACK_BUFFER
-        self._assert_idle(
+        self.assert_idle(
             self._bound(
                 GL.GL_PIXEL_PACK_BUFFER_BINDING if packing else GL.GL_PIXEL_UNPACK_BUFFER_BINDING
             )

@@ -9,6 +9,8 @@ from asyncinfer.gl import Capture, Readback
 from ..helpers import FOREVER, build, echo, stopped, until
 from .scenery import blank, fill, make_awkward, noise, show, texture_of
 
+pytestmark = pytest.mark.needs("gl")
+
 
 def patches():
     image = np.full((20, 44, 4), 255, np.uint8)
@@ -181,6 +183,7 @@ def test_a_bad_frame_fails_alone_and_a_reset_forgets_frames_on_their_way(load):
 
 
 @pytest.mark.parametrize("host", ["plain", "trio"])
+@pytest.mark.needs("trio")
 def test_a_spawned_coroutine_reads_the_drawn_frame(host):
     async def look():
         for _ in range(4):
@@ -236,6 +239,7 @@ def test_the_source_can_be_kept_whole(grab):
     assert np.array_equal(job.source, image) and np.array_equal(job.result()[0], image[3:16, 7:28])
 
 
+@pytest.mark.needs("trio")
 def test_awaited_captures_are_not_dropped_in_favour_of_each_other(shared_runtime, load):
     async def grab(x):
         results[x] = (await capture.infer(size=(42, 6), region=(x, 0, 6, 6))).result()[0]
@@ -256,6 +260,7 @@ def test_awaited_captures_are_not_dropped_in_favour_of_each_other(shared_runtime
     assert np.array_equal(np.hstack([results[x] for x in range(0, 42, 6)]), image)
 
 
+@pytest.mark.needs("trio")
 def test_giving_up_on_an_awaited_capture_cancels_its_job(shared_runtime, load):
     async def main():
         for _ in range(5):

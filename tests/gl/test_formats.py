@@ -8,6 +8,8 @@ import asyncinfer
 
 from .scenery import IS_GLES, make_awkward, noise, show, state, texture_of
 
+pytestmark = pytest.mark.needs("gl")
+
 # Channels, and into how many steps the range from 0 to 1 can be parted exactly.
 _STEPS = {"8": 255, "16": 65535, "8_SNORM": 127, "16F": 256, "32F": 1 << 20}
 FORMATS = {

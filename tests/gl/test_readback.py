@@ -13,6 +13,8 @@ from ..helpers import assert_identical, build, floats, until
 from .conftest import API
 from .scenery import IS_GLES, blank, fill, make_awkward, noise, show, state, texture_of
 
+pytestmark = pytest.mark.needs("gl")
+
 
 @pytest.fixture
 def readback(driver):
@@ -243,6 +245,18 @@ def test_the_frame_timer_tells_the_scheduler_how_long_drawing_goes_on(driver):
         )
         assert "GPU" in {span.track for span in runtime.timeline().spans}
     assert not +driver.alive
+
+
+def test_the_frame_timer_only_marks_where_the_driver_has_no_clock(driver):
+    driver._GetQueryiv = lambda real, target, name, answer: answer.__setitem__(0, 0)
+    with asyncinfer.Runtime() as runtime, FrameTimer(runtime) as timer:
+        for _ in range(9):
+            with timer.frame():
+                pass
+        assert runtime.statistics().frames == 9
+    assert (
+        timer.tail_ms is None and not driver.calls["QueryCounter"] + driver.calls["GetInteger64v"]
+    )
 
 
 @pytest.mark.parametrize(
