@@ -34,6 +34,18 @@ from .helpers import (
 )
 
 X = floats(2, 8)
+KILLED = "signal 9.*memory" if os.name == "posix" else "exited with status"
+
+
+def test_a_host_that_is_killed_takes_its_worker_and_planner_along(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(chain(200))
+    command = sys.executable, "-c", HOST, tmp_path / "m.onnx", tmp_path, "SIGKILL", "0"
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as host:
+        try:
+            children = until(lambda: len(c := psutil.Process(host.pid).children(True)) > 1 and c)
+        finally:
+            host.kill()
+    until(lambda: all(map(is_gone, children)))
 
 
 def test_a_killed_worker_fails_its_jobs_and_restarts_from_the_cache(tmp_path):
@@ -45,14 +57,14 @@ def test_a_killed_worker_fails_its_jobs_and_restarts_from_the_cache(tmp_path):
             jobs = [runtime.submit(count(FOREVER)) for _ in range(3)]
             worker(runtime).kill()
             for job in jobs:
-                with pytest.raises(asyncinfer.WorkerError, match=r"signal 9.*memory"):
+                with pytest.raises(asyncinfer.WorkerError, match=KILLED):
                     job.wait()
             assert_identical(runtime.submit(count(2)).wait(), plain(counter(), count(2)))
             assert runtime.statistics().restarts == restarts
         job = runtime.submit(count(FOREVER))
-        worker(runtime).send_signal(signal.SIGSEGV)
+        os.kill(worker(runtime).pid, signal.SIGSEGV)
         for call in (job.wait, lambda: runtime.submit(count(1)), lambda: runtime.load(chain())):
-            with pytest.raises(asyncinfer.WorkerError, match=r"signal 11.*max_restarts=2"):
+            with pytest.raises(asyncinfer.WorkerError, match=r"(signal|status) 11.*max_restarts=2"):
                 call()
         assert_balanced(runtime)
 
@@ -76,7 +88,7 @@ def test_a_long_job_is_not_a_hang():
 
 def test_running_out_of_memory_fails_only_that_job(load):
     model = load(build("g (int64[1] n) => (float[?] y) { y = ConstantOfShape(n) }"))
-    with pytest.raises(asyncinfer.InferenceError, match=r"(?i)alloc"):
+    with pytest.raises(asyncinfer.InferenceError, match=r"(?i)alloc|memory"):
         model.submit([1 << 50]).wait()
     assert model.submit([2]).wait().tolist() == [0, 0]
 
@@ -131,6 +143,7 @@ while time.monotonic() < until or sys.argv[3].startswith("SIG"):
 
 
 @pytest.mark.parametrize("ending", ["close", "exit", "_exit", "SIGINT", "SIGKILL"])
+@pytest.mark.needs("posix")
 def test_a_host_that_ends_at_any_moment_leaves_nothing(tmp_path, ending):
     (tmp_path / "m.onnx").write_bytes(chain())
     (scratch := tmp_path / "tmp").mkdir()
@@ -225,7 +238,14 @@ def test_a_runtime_that_is_dropped_ends_with_a_warning_once_nothing_can_use_it()
 
 def footprint(*processes):
     gc.collect()
-    return [(p.num_threads(), p.num_fds(), p.memory_info().rss / 2**20) for p in processes]
+    return [
+        (
+            p.num_threads(),
+            p.num_fds() if os.name == "posix" else p.num_handles(),
+            p.memory_info().rss / 2**20,
+        )
+        for p in processes
+    ]
 
 
 def assert_flat(before, after):

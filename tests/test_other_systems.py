@@ -39,6 +39,8 @@ def wine(tmp_path_factory):
         "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml=",
         "WINEPATH": f"Z:{WINDOWS_PYTHON};Z:{WINDOWS_PYTHON}/Library/bin".replace("/", "\\"),
         "ASYNCINFER_UNDER_WINE": "1",
+        "ASYNCINFER_TEST_GL": "window",
+        "PYTHONPATH": f"Z:{ROOT}",
     }
     wine("winecfg", "-v", "win10")
     yield wine

@@ -14,6 +14,8 @@ from .harness import Rounds, Turn
 HOLDS_WITHIN = 0.5
 """A strategy holds frames if it adds no more late ones than this, in points."""
 SAME_RATE = 0.03
+VARIANT = " *"
+"""Ends the name of a strategy that runs the variant of the model."""
 
 # Student's t at 97.5%, which is nearly straight in the reciprocal of the degrees of freedom.
 _T = {math.inf: 1.96, 10: 2.228, 5: 2.571, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
@@ -69,9 +71,24 @@ def summarise(rounds: Rounds) -> list[Figures]:
     return [_figures(name, turns, control, ours) for name, turns in rounds.turns.items()]
 
 
-def judge(rounds: Rounds) -> Verdict:
+def verdicts_of(results: dict[str, Rounds]) -> dict[str, Verdict]:
+    """With a variant, each scene has one against the rivals on it, and one against the others."""
+    verdicts = {}
+    for title, rounds in results.items():
+        verdicts[title] = judge(rounds, on_variant=False)
+        if any(name.endswith(VARIANT) for name in rounds.turns):
+            verdicts[title + VARIANT] = judge(rounds, on_variant=True)
+    return verdicts
+
+
+def judge(rounds: Rounds, *, on_variant: bool = False) -> Verdict:
     """Set asyncinfer against the fastest rival that is as steady, or else the steadiest."""
-    _, *rivals, ours = summarise(rounds)
+    _, *others, ours = summarise(rounds)
+    rivals = [
+        row
+        for row in others
+        if row.strategy.endswith(VARIANT) == on_variant and row.strategy != "asyncinfer"
+    ]
     limit = max(ours.added_late.value, HOLDS_WITHIN)
     rival = min(rivals, key=lambda r: (max(r.added_late.value, limit), -r.per_second.value))
     assert rival.ratio is not None

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from .. import Timeline
-from .figures import Figures, summarise
+from .figures import VARIANT, Figures, summarise
 from .harness import Rounds
 
 _STYLES = {
@@ -50,7 +50,8 @@ def draw(
 
 
 def _kind(row: Figures) -> str:
-    return row.strategy if row.strategy in _STYLES else "fixed layers a frame"
+    name = row.strategy.removesuffix(VARIANT)
+    return name if name in _STYLES else "fixed layers a frame"
 
 
 def _trade_offs(figure: Any, results: dict[str, list[Figures]], unit: str) -> None:
@@ -58,11 +59,19 @@ def _trade_offs(figure: Any, results: dict[str, list[Figures]], unit: str) -> No
     for axis, (scene, rows) in zip(axes, results.items(), strict=True):
         for row in rows:
             colour, marker = _STYLES[_kind(row)]
-            size = 90 if row.strategy == "asyncinfer" else 40
+            size, label = 90 if _kind(row) == "asyncinfer" else 40, _kind(row)
+            is_variant = row.strategy.endswith(VARIANT)
             point, margins = zip(row.per_second, row.late_percent, strict=True)
             axis.errorbar(*point, *margins[::-1], color=colour, linewidth=0.8)
             axis.scatter(
-                *point, size, colour, marker=marker, label=_kind(row), clip_on=False, zorder=3
+                *point,
+                size,
+                "white" if is_variant else colour,
+                marker=marker,
+                edgecolors=colour if is_variant else None,
+                label=label + VARIANT * is_variant,
+                clip_on=False,
+                zorder=3,
             )
         axis.set_yscale("symlog", linthresh=2)
         axis.set_yticks([0, 1, 2, 5, 20, 100], ["0", "1", "2", "5", "20", "100"])

@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .figures import Estimate, judge, summarise
+from .figures import VARIANT, Estimate, summarise, verdicts_of
 from .harness import Rounds
 
 _COLUMNS = {
@@ -36,7 +36,7 @@ def print_json(setting: dict[str, Any], results: dict[str, Rounds]) -> None:
         ]
         for title, rounds in results.items()
     }
-    verdicts = {title: judge(rounds)._asdict() for title, rounds in results.items()}
+    verdicts = {title: verdict._asdict() for title, verdict in verdicts_of(results).items()}
     repeated = {title: rounds.repeated for title, rounds in results.items()}
     print(json.dumps(setting | {"scenes": scenes, "verdicts": verdicts, "repeated": repeated}))
 
@@ -47,6 +47,8 @@ def print_table(setting: dict[str, Any], results: dict[str, Rounds]) -> None:
     columns, legend = _COLUMNS, "Age runs from an input to its result."
     if count := setting.get("reply_tokens"):
         columns, legend = _REPLY_COLUMNS, f"A round has one greedy reply of {count} tokens."
+    if "variant" in setting:
+        legend += f" Rows with{VARIANT} run {setting['variant']}, as asyncinfer does in the ratios."
     for heading in columns:
         table.add_column(heading, justify="right", no_wrap=True)
     for title, rounds in results.items():
@@ -54,7 +56,9 @@ def print_table(setting: dict[str, Any], results: dict[str, Rounds]) -> None:
         for row in summarise(rounds):
             values = [(getattr(row, name), spec) for name, spec in columns.values()]
             cells = [format(value, spec) if value and any(value) else "" for value, spec in values]
-            table.add_row(f" {row.strategy}", *cells, style="bold" * (row.strategy == "asyncinfer"))
+            table.add_row(
+                f" {row.strategy}", *cells, style="bold" * row.strategy.startswith("asyncinfer")
+            )
     out = Console(markup=False, highlight=False)
     cost = "" if count else ": {whole_ms} ms whole, {slices} slices"
     heading = "{model} on {device}" + cost + ". {fps:g} Hz; {renderer}; {machine}."
@@ -65,13 +69,13 @@ def print_table(setting: dict[str, Any], results: dict[str, Rounds]) -> None:
         f"{sum(rounds.repeated for rounds in results.values())} more were set aside because the "
         f"machine changed speed. {legend}\n"
     )
-    verdicts = {title: judge(rounds) for title, rounds in results.items()}
+    verdicts = verdicts_of(results)
     out.print("asyncinfer against the fastest rival that is as steady, or else the steadiest:")
     for title, verdict in verdicts.items():
         out.print(f"  {title}: {verdict.outcome}. {verdict.words}.")
     counts = Counter(verdict.outcome for verdict in verdicts.values())
     out.print(
-        f"Verdict: asyncinfer is ahead in {counts['ahead']} of {len(verdicts)} scenes, behind in "
+        f"Verdict: asyncinfer is ahead in {counts['ahead']} of {len(verdicts)} cases, behind in "
         f"{counts['behind']}, and level or too close to call in {counts['level']}.",
         style="bold",
     )

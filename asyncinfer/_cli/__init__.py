@@ -1,14 +1,19 @@
-"""The command line: `asyncinfer bench`, `asyncinfer plan` and `asyncinfer doctor`."""
+"""The command line: `asyncinfer bench`, `plan`, `quantize` and `doctor`."""
 
 import argparse
 import importlib
 import math
 import os
+import re
 import sys
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
+from typing import get_args
 
 from .. import Error, __version__
+from .._pictures.fitting import Fit, Layout
+from .._pictures.recipe import Order
 from .._vocabulary.plan import DEFAULT_SLICE_MS
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # The commands run ORT in this process too.
@@ -33,7 +38,8 @@ def parser() -> argparse.ArgumentParser:
     def command(name: str, purpose: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=purpose)
         sub.add_argument("--json", action="store_true", help="print JSON in place of a table")
-        sub.add_argument("--cache-dir", type=Path, help="where plans are kept")
+        if name != "quantize":
+            sub.add_argument("--cache-dir", type=Path, help="where plans are kept")
         return sub
 
     bench = command("bench", "compare ways to run a model beside a render loop")
@@ -56,6 +62,9 @@ def parser() -> argparse.ArgumentParser:
         type=_counts,
         metavar="50,500",
         help="for a language model: how many tokens its prompts have",
+    )
+    bench.add_argument(
+        "--variant", type=Path, metavar="OTHER.onnx", help="such as a quantised one, side by side"
     )
     bench.add_argument("--pipeline", action="store_true", help="render, capture, infer and upload")
     bench.add_argument("--window", action="store_true", help="draw in a window")
@@ -96,8 +105,32 @@ def parser() -> argparse.ArgumentParser:
             metavar="LIBRARY",
             help="an operator library; may be repeated",
         )
+    _quantize_options(command("quantize", "write a faster, int8 model whose error is bounded"))
     command("doctor", "show which devices and GL drivers load, and how to mend those that do not")
     return parser
+
+
+def _quantize_options(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("model", type=Path)
+    sub.add_argument(
+        "--inputs",
+        type=Path,
+        required=True,
+        metavar="FILE.npz|FOLDER",
+        help="an array for each input, with real samples along an added first axis; or images",
+    )
+    sub.add_argument("-o", "--output", type=_writable, required=True, metavar="OUT.onnx")
+    sub.add_argument(
+        "--max-error", type=_share, default=0.05, help="relative, for every output (default: 0.05)"
+    )
+    sub.add_argument("--threads", type=_count, help="default: one per physical core")
+    images = sub.add_argument_group("for images, as in Picture: (pixel * scale - mean) / std")
+    images.add_argument("--fit", choices=get_args(Fit))
+    for name, example in {"scale": "1/255", "mean": "R,G,B", "std": "R,G,B", "pad": "114"}.items():
+        images.add_argument(f"--{name}", type=_numbers, metavar=example)
+    images.add_argument("--channels", choices=get_args(Order), help="the model's order of colours")
+    images.add_argument("--size", type=_counts, metavar="WIDTHxHEIGHT", help="if it is left open")
+    images.add_argument("--layout", choices=get_args(Layout))
 
 
 def _positive(text: str) -> float:
@@ -106,8 +139,26 @@ def _positive(text: str) -> float:
     return float(text)
 
 
+def _share(text: str) -> float:
+    share = _positive(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if share >= 1:
+        raise argparse.ArgumentTypeError(f"{text} would allow any answer; 5% is 0.05")
+    return share
+
+
+def _count(text: str) -> int:
+    return math.ceil(_positive(text))
+
+
 def _counts(text: str) -> list[int]:
-    return [math.ceil(_positive(part)) for part in text.split(",")]
+    return list(map(_count, re.split("[x,]", text)))
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(Fraction(part)) for part in re.findall(r"[^\s,()\[\]]+", text)]
+    except (ValueError, ZeroDivisionError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 1/255 or 0.5,0.4,0.3") from None
 
 
 def _setting(text: str) -> tuple[str, str]:
@@ -126,4 +177,6 @@ def _picture(text: str) -> Path:
 def _writable(text: str) -> Path:
     if not Path(text).parent.is_dir():
         raise argparse.ArgumentTypeError(f"there is no folder {str(Path(text).parent)!r}")
+    if Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is a folder; name a file")
     return Path(text)

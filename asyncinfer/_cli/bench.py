@@ -14,6 +14,7 @@ from typing import NamedTuple
 from .. import Model, Runtime, UsageError
 from .._bench import network, pipeline, process, replies, report, strategies
 from .._bench.context import Context, NoContext
+from .._bench.figures import VARIANT
 from .._bench.harness import Harness, Rounds, gpu_meter, refresh_period_ms
 from .._bench.layers import Layers
 from .._bench.scene import LOADS, SIZE, Renderer, Scene
@@ -72,7 +73,9 @@ class _Benchmark:
         if arguments.prompts and not self._decoder:
             self._model.generator()  # It says what the model lacks.
             raise UsageError("--prompts takes the place of --shape and --example")
-        usual = _USUAL_SCENES[: 2 if self._decoder else None]
+        if arguments.variant and (self._decoder or arguments.pipeline):
+            raise UsageError("--variant is not for --pipeline or language models; run each alone")
+        usual = _USUAL_SCENES[: 2 if self._decoder or arguments.variant else None]
         self._scenes = arguments.scenes or [*usual, *["gpu-bound"] * (plan.device != "cpu")]
         self._period_ms = 1000 / arguments.fps
         self._context = self._open_context()
@@ -101,6 +104,7 @@ class _Benchmark:
             "machine": f"{system.usable_cores()} cores, {platform.machine()} {platform.system()}",
         }
         setting |= {"reply_tokens": replies.REPLY_TOKENS} if self._decoder else {}
+        setting |= {"variant": arguments.variant.name} if arguments.variant else {}
         (report.print_json if arguments.json else report.print_table)(setting, results)
         if arguments.trace:
             self._runtime.timeline().save(arguments.trace)
@@ -173,14 +177,25 @@ class _Benchmark:
             console.print(f"The shapes scene is left out: {reason}.")
             return None
         made = self._open(self._strategies(model, subject))
+        if arguments.variant:
+            made += self._open(self._variants(subject))
         has_layers = arguments.all and not arguments.pipeline and self._plan.reason is None
         return _Lineup(made, Layers(subject, self._new_folder()) if has_layers else None)
+
+    def _variants(self, subject: Subject) -> Iterator[Strategy]:
+        """The rivals run it too, so that what it gains is not credited to scheduling."""
+        path, options = self._arguments.variant, load_options(self._arguments)
+        model = self._runtime.load(path, example=subject.feeds(0), **options)
+        model.wait_ready()
+        for strategy in self._strategies(model, replace(subject, path=path).timed()):
+            strategy.name += VARIANT
+            yield strategy
 
     def _mixed(self) -> tuple[Model, Subject]:
         model, subject = self._model, self._subject
         if self._arguments.pipeline:
             raise UsageError("a capture has one size, so --pipeline cannot mix shapes")
-        if self._arguments.model is None:
+        if self._arguments.model is None and not self._arguments.variant:
             subject = replace(subject, path=self._folder / "detector of any size.onnx")
             subject.path.write_bytes(network.detector(0, 0))
             options = load_options(self._arguments)

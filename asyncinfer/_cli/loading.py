@@ -63,7 +63,9 @@ def load(runtime: Runtime, path: Path, arguments: Namespace) -> Loaded:
     if isinstance(decoder, Decoder) and not arguments.example and not arguments.shape:
         settle(model, made_up_prompt(decoder, 16))
         return Loaded(model, {}, dict(model.status.spent_ms), decoder)
-    feeds = _example(arguments.example) if arguments.example else _made_up(model.inputs, arguments)
+    feeds = (
+        read_arrays(arguments.example) if arguments.example else _made_up(model.inputs, arguments)
+    )
     if arguments.example or not all(spec.is_static or spec.optional for spec in model.inputs):
         earlier_ms = model.status.spent_ms
         model.unload()
@@ -91,7 +93,7 @@ def _watch(model: Model, is_over: Callable[[], bool]) -> None:
             bar.update(task, description=status.phase, completed=status.progress, refresh=True)
 
 
-def _example(path: Path) -> dict[str, Any]:
+def read_arrays(path: Path) -> dict[str, Any]:
     try:
         with np.load(path) as archive:
             return dict(archive)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
+import psutil
 
 from .._transport import system
 from .._vocabulary import now_ms
@@ -236,7 +237,9 @@ def _share_arena() -> None:
     info = ort.OrtMemoryInfo(
         "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
     )
-    ort.create_and_register_allocator(info, ort.OrtArenaCfg({}))
+    # Otherwise one absurd request makes the next take all there is, which Windows commits.
+    limit = {"max_mem": 4 * psutil.virtual_memory().total}
+    ort.create_and_register_allocator(info, ort.OrtArenaCfg(limit))
 
 
 def explain(error: BaseException) -> str:

@@ -81,7 +81,7 @@ def _save_original(source: ModelFile, device: Device, folder: Path) -> tuple[str
 def _draft(
     source: ModelFile, device: Device, folder: Path, name: str, session: Any, reason: str | None
 ) -> Entry:
-    signature, is_steady = _signature(session, source.ranked), False
+    signature, is_steady = signature_of(session, source.ranked), False
     decoder: Decoder | str = "it is in ORT format"
     if not source.is_ort_format:
         graph = load_graph(folder / name)
@@ -95,7 +95,7 @@ def _draft(
     return Entry(folder, name, signature, reason, *facts, secrets.token_hex(8))
 
 
-def _signature(session: Any, ranked: set[str]) -> Signature:
+def signature_of(session: Any, ranked: set[str]) -> Signature:
     def spec(arg: Any, optional: bool = False) -> TensorSpec:
         # ORT gives [] both for a scalar and for an unknown rank.
         shape = tuple(None if isinstance(n, int) and n < 0 else n for n in arg.shape)

@@ -1,0 +1,76 @@
+"""`asyncinfer quantize`: an int8 model whose error has been measured, or the reason for none."""
+
+import json
+import tempfile
+from argparse import Namespace
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from .. import ModelError, UsageError
+from .._quantizing.floats import FloatModel
+from .._quantizing.search import LEAST_SPEED_UP, Attempt, Search
+from .loading import console, progress_bar
+from .samples import read_samples
+
+
+def run(arguments: Namespace) -> int:
+    def report(text: str, share: float | None) -> None:
+        if share is None:
+            console.print(text)
+        else:
+            bar.update(task, description=text, completed=share, refresh=True)
+
+    target: Path = arguments.output
+    with tempfile.TemporaryDirectory() as folder, progress_bar() as bar:
+        task = bar.add_task("reading the model", total=1)
+        source = FloatModel(arguments.model, Path(folder), arguments.threads or 0)
+        if target.exists() and any(map(target.samefile, [*source.files, arguments.inputs])):
+            raise UsageError(f"'{target}' is one of the inputs; give -o another name")
+        samples = read_samples(arguments, source.signature.inputs)
+        search = Search(source, samples, arguments.max_error, report)
+        attempts = list(search.attempts())
+    best = max(attempts, key=lambda attempt: attempt.speed_up or 0, default=None)
+    if not best or not best.model or (best.speed_up or 0) < LEAST_SPEED_UP:
+        raise ModelError(f"nothing was written: {_why_not(attempts, arguments.max_error)}")
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:  # So it is whole, or not there.
+        (draft := Path(folder, "model.onnx")).write_bytes(best.model.SerializeToString())
+        draft.replace(target)
+    counts = {"calibrated_on": len(search.calibration), "measured_on": len(search.held_out)}
+    if arguments.json:
+        found = asdict(replace(best, model=None)) | counts | {"model": str(target)}
+        print(json.dumps(found))
+    else:
+        print(_as_text(best, len(search.held_out), target))
+    return 0
+
+
+def _why_not(attempts: list[Attempt], max_error: float) -> str:
+    reasons = [
+        f"{attempt.form} is within {max_error:.1%} with {attempt.work:.0%} of the work in int8, "
+        f"but only {attempt.speed_up:.2f} times as fast here"
+        if attempt.speed_up
+        else f"{attempt.form} is {attempt.worst.error:.1%} ±{attempt.worst.margin:.1%} off in "
+        f"{attempt.worst.name!r} even with only {attempt.work:.0%} of the work in int8"
+        for attempt in attempts
+    ]
+    hint = ". A larger --max-error may find one" * any(
+        a.float_nodes or not a.is_within for a in attempts
+    )
+    return "; ".join(reasons) + hint if reasons else "ONNX Runtime could not quantise the model"
+
+
+def _as_text(best: Attempt, count: int, target: Path) -> str:
+    width = max(len("output"), *(len(output.name) for output in best.outputs))
+    lines = [f"{'output':{width}}  {'error':>12}  worst sample  same top class"]
+    for output in best.outputs:
+        error = f"{output.error:.1%} ±{output.margin:.1%}"
+        agreement = "" if output.agreement is None else f"{output.agreement:.1%}"
+        lines.append(f"{output.name:{width}}  {error:>12}  {output.worst:12.1%}  {agreement:>14}")
+    lines += [
+        f"Measured on {count} samples that calibration did not see.",
+        f"Wrote '{target}': {best.form}, with {best.nodes} nodes in int8 and "
+        f"{len(best.float_nodes)} in float.",
+        f"It is {best.speed_up:.2f} times as fast on this machine, where the original takes "
+        f"{best.float_ms:.3g} ms.",
+    ]
+    return "\n".join(lines)

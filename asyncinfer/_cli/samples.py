@@ -1,0 +1,74 @@
+"""The samples for `asyncinfer quantize`: an .npz file, or a folder of images."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from .. import InputError, Picture, TensorSpec, UsageError
+from .._host.converter import Converter
+from .._host.inputs import size_of
+from .._quantizing.search import LEAST_SAMPLES
+from .._transport.memory import Arena
+from .loading import read_arrays
+
+PICTURE_OPTIONS = "fit", "scale", "mean", "std", "pad", "channels", "size", "layout"
+
+
+def read_samples(arguments: Namespace, specs: tuple[TensorSpec, ...]) -> list[dict[str, Any]]:
+    """Each is checked and converted as a job's inputs are. Repeats count once."""
+    path: Path = arguments.inputs
+    options = {name: v for name in PICTURE_OPTIONS if (v := getattr(arguments, name)) is not None}
+    if options and path.is_file():
+        raise UsageError(
+            f"--{next(iter(options))} is for a folder of images, and '{path}' is a file"
+        )
+    converter, samples = Converter(specs, Arena()), {}
+    for label, given in _pictures(path, options) if path.is_dir() else _rows(path, specs):
+        try:
+            values = converter.convert(given, size_of(given)).values()
+        except InputError as error:
+            raise InputError(f"{label} does not fit: {error}") from None
+        feeds = {name: np.array(value) for name, value in values.items()}
+        if not all(np.isfinite(v).all() for v in feeds.values() if v.dtype.kind == "f"):
+            raise InputError(f"{label} has numbers that are not finite")
+        samples[hash(tuple(value.tobytes() for value in feeds.values()))] = feeds
+    if len(samples) < LEAST_SAMPLES:
+        raise InputError(
+            f"'{path}' has {len(samples)} different samples, but calibrating on half and measuring "
+            f"on the rest takes at least {LEAST_SAMPLES}; 32 or more is better"
+        )
+    return list(samples.values())
+
+
+def _rows(path: Path, specs: tuple[TensorSpec, ...]) -> Iterator[tuple[str, dict[str, Any]]]:
+    arrays, ranks = read_arrays(path), {spec.name: len(spec.shape or ()) for spec in specs}
+    required = [spec.name for spec in specs if not spec.optional]
+    if list(arrays) == ["arr_0"] and len(required) == 1:
+        arrays = {required[0]: arrays["arr_0"]}
+    if not set(required) <= set(arrays) <= set(ranks):
+        raise InputError(f"'{path}' has the arrays {list(arrays)}, but the model takes {required}")
+    counts = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
+    if len(set(counts.values())) > 1:
+        raise InputError(f"the first axis runs over samples, but its lengths differ: {counts}")
+    # Samples that were joined along the batch axis are batches of one.
+    arrays = {n: a[:, None] if a.ndim == ranks[n] > 0 else a for n, a in arrays.items()}
+    for index in range(min(counts.values(), default=0)):
+        yield f"sample {index + 1} of '{path}'", {name: a[index] for name, a in arrays.items()}
+
+
+def _pictures(folder: Path, options: dict[str, Any]) -> Iterator[tuple[str, Picture]]:
+    if not {"fit", "scale"} <= options.keys():
+        raise UsageError("images need --fit and --scale, as in --fit letterbox --scale 1/255")
+    readable = {end for end, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    for path in sorted(folder.rglob("*")):
+        if path.suffix.lower() in readable and not path.name.startswith(".") and path.is_file():
+            try:
+                with Image.open(path) as image:
+                    picture = Picture(ImageOps.exif_transpose(image), **options)
+            except (OSError, InputError, Image.DecompressionBombError) as error:
+                raise InputError(f"cannot read '{path}': {error}") from None
+            yield f"'{path}'", picture

@@ -1,0 +1,100 @@
+"""Having ORT's tools quantise chosen nodes, statically or dynamically."""
+
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import onnx
+from onnxruntime import quantization
+
+from .floats import CONVOLUTION, PRODUCTS, FloatModel
+from .measuring import Feeds
+
+_ACTIVATIONS = "Relu", "Clip"
+_LINKS = frozenset({
+    *_ACTIVATIONS, "Add", "Mul", "Sigmoid", "LeakyRelu", "Concat", "Split", "Slice", "Resize",
+    "MaxPool", "AveragePool", "GlobalAveragePool", "Reshape", "Flatten", "Transpose",
+})  # fmt: skip
+"""What can stay in int8 between two convolutions."""
+
+# Without VNNI, x86 adds two products of bytes in 16 bits, which saturate. With weights of 7 bits
+# they cannot, so the error that is measured here holds on a player's processor too.
+_WEIGHTS = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
+
+
+class Form(NamedTuple):
+    """Static ranges are fixed by calibration, and dynamic ones found in each run."""
+
+    name: str
+    static: tuple[str, ...]
+    dynamic: tuple[str, ...]
+
+
+STATIC = Form("static", (CONVOLUTION, *PRODUCTS), ())
+DYNAMIC = Form("dynamic", (), PRODUCTS)
+MIXED = Form("static convolutions, dynamic products", (CONVOLUTION,), PRODUCTS)
+
+
+class _Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+    def __init__(self, samples: Sequence[Feeds]) -> None:
+        self._samples = iter(samples)
+
+    def get_next(self) -> Feeds | None:
+        return next(self._samples, None)
+
+
+def quantised(
+    source: FloatModel, form: Form, names: Collection[str], samples: Sequence[Feeds]
+) -> onnx.ModelProto:
+    """The first static one calibrates on `samples`, and the others reuse its ranges."""
+    static, dynamic = (
+        [name for name in names if source.candidates[name].op_type in kinds] for kinds in form[1:]
+    )
+    path, target = source.path, source.folder / "quantised.onnx"
+    with _quietly():
+        if static:
+            quantization.quantize_static(
+                path,
+                path := target,
+                _Reader(samples),
+                op_types_to_quantize=[*STATIC.static, *_LINKS],
+                nodes_to_quantize=static + _links_between(source, set(static)),
+                activation_type=quantization.QuantType.QUInt8,
+                calibration_cache_path=source.folder / "ranges.json",
+                **_WEIGHTS,
+            )
+        if dynamic:
+            dynamic += [f"{name}_MatMul" for name in dynamic]  # What it turns a Gemm into.
+            quantization.quantize_dynamic(
+                path, target, ["MatMul"], nodes_to_quantize=dynamic, **_WEIGHTS
+            )
+    source.dress(model := onnx.load(target))
+    return model
+
+
+def _links_between(source: FloatModel, chosen: set[str]) -> list[str]:
+    """Those between chosen nodes, unless they read straight from a node that stays in float."""
+    nodes = source.graph.nodes
+    spared = {node.output[0] for name, node in source.candidates.items() if name not in chosen}
+    fed, feeding, links = set[str](), set[str](), list[Any]()
+    for node in nodes:
+        is_link = node.op_type in _LINKS and spared.isdisjoint(node.input) and fed & {*node.input}
+        if is_link or node.name in chosen:
+            fed.update(node.output)
+    for node in reversed(nodes):
+        is_wanted = feeding & {*node.output} or node.op_type in _ACTIVATIONS
+        if node.name in chosen or (is_wanted and fed & {*node.output}):
+            feeding.update(node.input)
+            links += [node.name] * (node.name not in chosen)
+    return links
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The tools warn of each step that is done another way here."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

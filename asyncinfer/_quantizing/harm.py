@@ -1,0 +1,101 @@
+"""How much each node would harm the outputs if it alone were quantised, and what it costs.
+
+Quantising a model takes seconds. So one float model gets a switch at every node instead, which
+rounds its input and its weights as int8 would.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from .._planning.graph import attribute
+from .._vocabulary import now_ms
+from .floats import CONVOLUTION, FloatModel
+from .measuring import Feeds, error_of
+
+_WEIGHT_STEPS = 64
+_MOST_SAMPLES, _PATIENCE_MS = 4, 20_000
+
+
+class Switchboard:
+    def __init__(self, source: FloatModel) -> None:
+        self._source, model = source, onnx.load(source.path)
+        graph, nodes = model.graph, []
+        for node in graph.node:
+            if node.name in source.candidates:
+                nodes += _switched(node, graph)
+            else:
+                nodes.append(node)
+        nodes = [NodeProto.FromString(node.SerializeToString()) for node in nodes]
+        del graph.node[:]
+        graph.node.extend(nodes)
+        self._outputs = [spec.name for spec in source.signature.outputs]
+        self._session = source.open(model)
+
+    def work(self, feeds: Feeds) -> dict[str, float]:
+        """Each node's share of the multiplications."""
+        candidates, counts = self._source.candidates, {}
+        sizes = self._session.run([f"{name}size" for name in candidates], feeds)
+        for (name, node), size in zip(candidates.items(), sizes, strict=True):
+            dims = self._source.graph.constants[node.input[1]].dims
+            counts[name] = max(1, int(size) * math.prod(dims) // dims[_channel_axis(node)])
+        return {name: count / sum(counts.values()) for name, count in counts.items()}
+
+    def harm(self, samples: Sequence[Feeds], progress: Callable[[float], None]) -> dict[str, float]:
+        """The error of the worst output, on as many samples as there is time for."""
+        candidates, began_ms = self._source.candidates, now_ms()
+        expected = [self._session.run(self._outputs, samples[0])]
+        count = int(_PATIENCE_MS / len(candidates) / max(1e-3, now_ms() - began_ms))
+        samples = samples[: max(1, min(count, _MOST_SAMPLES))]
+        expected += [self._session.run(self._outputs, feeds) for feeds in samples[1:]]
+        harm = {}
+        for name, node in candidates.items():
+            switched = {f"{name}on": np.array(True), node.input[1]: self._rounded(node)}
+            actual = [self._session.run(self._outputs, feeds | switched) for feeds in samples]
+            pairs = zip(zip(*expected, strict=True), zip(*actual, strict=True), strict=True)
+            harm[name] = max(error_of(*pair).value for pair in pairs)
+            progress(len(harm) / len(candidates))
+        return harm
+
+    def _rounded(self, node: NodeProto) -> Any:
+        weights = numpy_helper.to_array(self._source.graph.constants[node.input[1]])
+        others = tuple(np.delete(range(weights.ndim), _channel_axis(node)))
+        step = np.abs(weights).max(others, keepdims=True).clip(1e-30) / _WEIGHT_STEPS
+        return np.round(weights / step) * step
+
+
+def _channel_axis(node: NodeProto) -> int:
+    return 0 if node.op_type == CONVOLUTION or attribute(node, "transB") else -1
+
+
+def _switched(node: NodeProto, graph: onnx.GraphProto) -> list[NodeProto]:
+    """Its weights and its switch become inputs that have defaults."""
+    name, given = node.name, node.input[0]
+    graph.initializer.append(numpy_helper.from_array(np.array(False), f"{name}on"))
+    graph.input.append(helper.make_tensor_value_info(f"{name}on", TensorProto.BOOL, []))
+    if node.input[1] not in [value.name for value in graph.input]:
+        graph.input.append(helper.make_tensor_value_info(node.input[1], TensorProto.FLOAT, None))
+    graph.output.append(helper.make_tensor_value_info(f"{name}size", TensorProto.INT64, []))
+
+    def branch(*nodes: NodeProto) -> onnx.GraphProto:
+        result = helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, None)
+        return helper.make_graph(nodes, name, [], [result])
+
+    parts = [f"{name}{part}" for part in ("bytes", "scale", "zero")]
+    rounding = branch(
+        helper.make_node("DynamicQuantizeLinear", [given], parts),
+        helper.make_node("DequantizeLinear", parts, [f"{name}rounded"]),
+    )
+    leaving = branch(helper.make_node("Identity", [given], [f"{name}exact"]))
+    node.input[0] = f"{name}input"
+    return [
+        helper.make_node(
+            "If", [f"{name}on"], node.input[:1], then_branch=rounding, else_branch=leaving
+        ),
+        node,
+        helper.make_node("Size", node.output, [f"{name}size"]),
+    ]

@@ -1,0 +1,84 @@
+"""How far a model's outputs are from another's, and how much faster it is."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._planning.compare import relative_error
+from .._vocabulary import now_ms
+
+Feeds = dict[str, Any]
+
+_SCORES, _NO_SCORES = "logit|score|prob|class|softmax", "embed|hidden|pool|feature|box"
+_TIMING_MS, _LEAST_PAIRS = 3000.0, 7
+
+
+class Distance(NamedTuple):
+    value: float
+    margin: float
+    """Two standard errors, for the choice of samples."""
+
+
+@dataclass(frozen=True)
+class OutputError:
+    name: str
+    error: float
+    margin: float
+    worst: float
+    """Of any one sample."""
+    agreement: float | None
+    """How often the top class is the same, for an output that looks like classes' scores."""
+
+
+def error_of(expected: Sequence[Any], actual: Sequence[Any]) -> Distance:
+    """Over all samples: of floats, relative in length; of anything else, the share that differs."""
+    wrong, whole = np.array([_squares(*pair) for pair in zip(expected, actual, strict=True)]).T
+    if not wrong.any() or not whole.any() or np.isinf(wrong).any():
+        return Distance(math.inf if wrong.any() else 0.0, 0.0)
+    power = 0.5 if np.asarray(expected[0]).dtype.kind == "f" else 1.0
+    ratio = wrong.sum() / whole.sum()
+    spread = 2 * np.linalg.norm(wrong - ratio * whole) / whole.sum()
+    return Distance(float(ratio**power), float((ratio + spread) ** power - ratio**power))
+
+
+def compare(name: str, expected: Sequence[Any], actual: Sequence[Any]) -> OutputError:
+    pairs, first, agreement = list(zip(expected, actual, strict=True)), expected[0], None
+    error, margin = error_of(expected, actual)
+    could_be = first.dtype.kind == "f" and first.ndim and first.shape[-1] > 1 and error < math.inf
+    is_row = first.ndim == 2 and not re.search(_NO_SCORES, name.lower())
+    if could_be and (is_row or re.search(_SCORES, name.lower())):
+        same = [np.ravel(own.argmax(-1) == other.argmax(-1)) for own, other in pairs]
+        agreement = float(np.concatenate(same).mean())
+    worst = max(error_of([own], [other]).value for own, other in pairs)
+    return OutputError(name, error, margin, worst, agreement)
+
+
+def speed_up(before: Any, after: Any, samples: Sequence[Feeds]) -> tuple[float, float]:
+    """The two sessions take turns. Gives the median ratio, and the first one's milliseconds."""
+
+    def took_ms(session: Any) -> float:
+        began_ms = now_ms()
+        session.run(None, samples[len(pairs) % len(samples)])
+        return now_ms() - began_ms
+
+    pairs: list[tuple[float, float]] = []
+    until_ms = now_ms() + _TIMING_MS
+    while len(pairs) < _LEAST_PAIRS or (now_ms() < until_ms and len(pairs) < 200):
+        pairs.append((took_ms(before), took_ms(after)))
+    return median(slow / quick for slow, quick in pairs), median(slow for slow, _ in pairs)
+
+
+def _squares(expected: Any, actual: Any) -> tuple[float, float]:
+    if expected.shape != actual.shape:
+        return math.inf, 1.0
+    if expected.dtype.kind != "f":
+        return float((expected != actual).sum()), expected.size
+    whole = float(np.square(expected[np.isfinite(expected)], dtype=np.float64).sum())
+    if not whole:
+        return float(np.nan_to_num(np.square(actual, dtype=np.float64).sum(), nan=math.inf)), 0.0
+    return relative_error(expected, actual) ** 2 * whole, whole

@@ -1,0 +1,153 @@
+"""Finding the fastest form of a model whose every output is within the bound."""
+
+import bisect
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+
+from .._devices.device import explain
+from .._vocabulary.errors import InputError, ModelError
+from .floats import CONVOLUTION, FloatModel
+from .forms import DYNAMIC, MIXED, STATIC, Form, quantised
+from .harm import Switchboard
+from .measuring import Feeds, OutputError, compare, speed_up
+
+LEAST_SAMPLES = 8
+LEAST_SPEED_UP = 1.1
+_NEGLIGIBLE = 0.05
+"""Of the work. Less than this is worth no other form."""
+_PRECISION, _BISECTIONS, _ROOM = 0.015, 3, 0.75
+
+Report = Callable[[str, float | None], None]
+"""Takes a line to print; or a step's name, and how far that has come."""
+
+
+@dataclass
+class Attempt:
+    form: str
+    nodes: int
+    float_nodes: list[str]
+    work: float
+    """The share of the weights' multiplications that are in int8."""
+    outputs: list[OutputError]
+    is_within: bool
+    speed_up: float | None = None
+    float_ms: float | None = None
+    model: onnx.ModelProto | None = field(default=None, repr=False)
+
+    @property
+    def worst(self) -> OutputError:
+        return max(self.outputs, key=lambda output: output.error + output.margin)
+
+
+class Search:
+    """Half of the samples calibrate and rank the nodes. The other half only ever measure."""
+
+    def __init__(
+        self, source: FloatModel, samples: Sequence[Feeds], max_error: float, report: Report
+    ) -> None:
+        self._source, self._max_error, self._report = source, max_error, report
+        # Neighbours are often alike, as in a film. So the halves are runs, and not every other one.
+        half = len(samples) // 2
+        self.calibration, self.held_out = samples[:half], samples[half:]
+        self._names = [spec.name for spec in source.signature.outputs]
+        if odd := [spec for spec in source.signature.outputs if not spec.type.startswith("tensor")]:
+            raise ModelError(f"{source.label} gives {odd[0]}, whose error cannot be measured")
+        report("running the float model", 0)
+        for number, feeds in enumerate(samples, 1):
+            try:
+                source.session.run(None, feeds)
+            except Exception as error:
+                raise InputError(
+                    f"{source.label} fails on sample {number}: {explain(error)}"
+                ) from None
+        self._expected = self._answers(source.session)
+        if not self._are_within(noise := self._errors(source.session)):
+            raise ModelError(
+                f"{source.label} differs from itself by {max(o.error for o in noise):.1%} from run "
+                "to run, so no error can be measured; give samples that turn its randomness off"
+            )
+        self._switchboard = Switchboard(source)
+        self._work = self._switchboard.work(samples[0])
+
+    def attempts(self) -> Iterator[Attempt]:
+        """The best of each form that suits the model. Those within the bound are timed."""
+        candidates = self._source.candidates
+        convolving = sum(w for n, w in self._work.items() if candidates[n].op_type == CONVOLUTION)
+        forms = [DYNAMIC if convolving < _NEGLIGIBLE else MIXED] * (convolving < 1 - _NEGLIGIBLE)
+        least_work = 1 - 1 / LEAST_SPEED_UP
+        for form in (*forms, STATIC):
+            try:
+                best = self._best_of(form, least_work)
+            except Exception as error:  # ORT's tools do not take every graph.
+                self._report(f"{form.name}: ONNX Runtime fails on it ({explain(error)})", None)
+                continue
+            if best.is_within and best.model:
+                self._report("timing", 0)
+                least_work = max(least_work, best.work)
+                sessions = self._source.session, self._source.open(best.model)
+                best.speed_up, best.float_ms = speed_up(*sessions, self.held_out)
+                self._report(f"{form.name}: {best.speed_up:.2f} times as fast", None)
+            yield best
+
+    def _best_of(self, form: Form, least_work: float) -> Attempt:
+        """With all nodes; or else with as many as bisection finds, from the most harmless on."""
+        kinds = form.static + form.dynamic
+        names = [name for name, node in self._source.candidates.items() if node.op_type in kinds]
+        if (best := self._attempt(form, names)).is_within:
+            return best
+        names.sort(key=lambda name: self._harm[name] ** 2 / self._work[name])
+        good, bad = 0, len(names)
+        for _ in range(_BISECTIONS):
+            work = [0.0, *itertools.accumulate(self._work[name] for name in names), 1.0]
+            while bad - good > 1 and work[bad] > max(least_work, work[good] + _PRECISION):
+                middle = bisect.bisect(work, (work[good] + work[bad]) / 2, good + 1, bad - 1)
+                attempt = self._attempt(form, names[:middle])
+                good, bad = (middle, bad) if attempt.is_within else (good, middle)
+                best = attempt if attempt.is_within or not best.is_within else best
+            if bad >= len(names) or best.worst.error + best.worst.margin > _ROOM * self._max_error:
+                break
+            # With so much room left, the next node was ranked wrongly. Those behind it may do.
+            del names[good:bad]
+            bad = len(names) + 1
+        return best
+
+    @functools.cached_property
+    def _harm(self) -> dict[str, float]:
+        progress = functools.partial(self._report, "finding the most harmful nodes")
+        return self._switchboard.harm(self.calibration, progress)
+
+    def _attempt(self, form: Form, names: list[str]) -> Attempt:
+        self._report(f"quantising {len(names)} nodes", 0)
+        source = self._source
+        model = quantised(source, form, names, self.calibration)
+        outputs, work = (
+            self._errors(source.open(model)),
+            math.fsum(map(self._work.__getitem__, names)),
+        )
+        spared = [name.rsplit("#", 2)[0] for name in source.candidates if name not in names]
+        attempt = Attempt(form.name, len(names), spared, work, outputs, self._are_within(outputs))
+        attempt.model = model
+        self._report(
+            f"{form.name}: {len(names)} of {len(source.candidates)} nodes, {work:.0%} of the work, "
+            f"error {attempt.worst.error:.1%} ±{attempt.worst.margin:.1%}",
+            None,
+        )
+        return attempt
+
+    def _answers(self, session: Any) -> list[tuple[Any, ...]]:
+        """By output, and then by sample."""
+        return list(zip(*(session.run(self._names, feeds) for feeds in self.held_out), strict=True))
+
+    def _errors(self, session: Any) -> list[OutputError]:
+        with np.errstate(all="ignore"):
+            return list(map(compare, self._names, self._expected, self._answers(session)))
+
+    def _are_within(self, outputs: list[OutputError]) -> bool:
+        return all(output.error + output.margin <= self._max_error for output in outputs)

@@ -1,0 +1,200 @@
+"""`asyncinfer quantize`. Tests own the clock, so the speed-up is given to it."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import asyncinfer
+from asyncinfer._bench.network import detector
+from asyncinfer._cli import main, parser
+from asyncinfer._cli.samples import read_samples
+from asyncinfer._quantizing import measuring, search
+
+from .helpers import assert_identical, build, chain, floats, parse, plain, python, session
+
+
+@pytest.fixture
+def quantize(tmp_path, capsys, monkeypatch):
+    """Gives the report, or the message."""
+
+    def quantize(model, samples, *options, speed_up=2.0):
+        monkeypatch.setattr(search, "speed_up", lambda *_: (speed_up, 1.0))
+        (tmp_path / "in.onnx").write_bytes(model)
+        if isinstance(samples, dict):
+            np.savez(tmp_path / "samples.npz", **samples)
+        inputs = "samples.npz" if isinstance(samples, dict) else samples
+        status = main(["quantize", "in.onnx", "--inputs", inputs, "-o", "out.onnx", *options])
+        out, err = capsys.readouterr()
+        assert (tmp_path / "out.onnx").exists() == (status == 0)
+        assert (tmp_path / "in.onnx").read_bytes() == model
+        return err.splitlines()[-1] if status else json.loads(out) if "--json" in options else out
+
+    monkeypatch.chdir(tmp_path)
+    return quantize
+
+
+def error_on(samples, model):
+    ours, theirs = session("out.onnx"), session(model)
+    actual, expected = (np.array([plain(s, x) for x in samples]) for s in (ours, theirs))
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def with_outliers(kind):
+    """Four layers. One channel of the third's input is huge and unused, and drowns the others."""
+    shape = (16, 16, 1, 1) if kind == "Conv" else (16, 16)
+    weights = {f"w{i}": floats(*shape, seed=i) / 4 for i in range(4)}
+    (weights["w2"].swapaxes(0, 1) if kind == "Conv" else weights["w2"])[0] = 0
+    spike = np.float32([3000] + [0] * 15).reshape(16, *shape[2:])
+    tensor = "float[N, 16, 4, 4]" if kind == "Conv" else "float[N, 16]"
+    model = parse(
+        f"""g ({tensor} x) => ({tensor} y) {{ [first] a = {kind}(x, w0) [second] b = {kind}(a, w1)
+            t = Tanh(b) c = Sum(t, spike) [frail] d = {kind}(c, w2) [last] y = {kind}(d, w3) }}""",
+        spike=spike,
+        **weights,
+    )
+    onnx.helper.set_model_props(model, {"names": "cat, dog"})
+    return model.SerializeToString(), (1, 16, 4, 4)[: len(shape)]
+
+
+@pytest.mark.parametrize("kind", ["Conv", "MatMul", "Gemm"])
+def test_the_harmful_node_stays_in_float_and_the_bound_holds_on_fresh_samples(quantize, kind):
+    model, shape = with_outliers(kind)
+    report = quantize(model, {"x": floats(64, *shape)}, "--json", "--max-error", "8%")
+    assert report["float_nodes"] == ["frail"] and report["work"] == pytest.approx(0.75)
+    assert report["outputs"][0]["error"] == pytest.approx(error_on(floats(64, *shape)[32:], model))
+    assert 0.001 < error_on(floats(200, *shape, seed=1), model) < 0.08
+    original, written = onnx.load_from_string(model), onnx.load("out.onnx")
+    for part in ("input", "output"):
+        assert getattr(written.graph, part) == getattr(original.graph, part)
+    assert written.metadata_props == original.metadata_props
+    weights = [
+        onnx.numpy_helper.to_array(t) for t in written.graph.initializer if np.prod(t.dims) == 256
+    ]
+    assert sorted(w.dtype.name for w in weights) == ["float32", "int8", "int8", "int8"]
+    assert all(abs(w.astype(int)).max() <= 64 for w in weights)  # So no pair of products saturates.
+
+
+def test_samples_that_measure_do_not_calibrate(quantize):
+    model = build("g (float[1, 8, 4, 4] x) => (y) { y = Conv(x, w) }", w=floats(8, 8, 1, 1))
+    samples = floats(16, 1, 8, 4, 4)
+    samples[8:] *= 10
+    assert "off in 'y'" in quantize(model, {"x": samples})
+
+
+def test_an_old_model_with_a_label_for_an_output(quantize):
+    text = "g (float[N, 8] x) => (float[N, 4] scores, int64[N] label) { scores = MatMul(x, w) label = ArgMax<axis = 1, keepdims = 0>(scores) }"
+    model = parse(text, opset=9, ir=3, w=floats(8, 4))
+    model.graph.input.append(
+        onnx.helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, [8, 4])
+    )
+    printed = quantize(
+        model.SerializeToString(), {"arr_0": np.float64(floats(400, 8))}, "--max-error", "0.1"
+    )
+    assert all(
+        words in printed for words in ("same top class", "label", "200 samples", "2.00 times")
+    )
+    assert [given.name for given in session("out.onnx").get_inputs()] == ["x"]
+
+
+X = {"x": floats(16, 1, 8)}
+NOISY = build(
+    "g (float[N, 8] x) => (y) { n = RandomNormalLike(x) y = MatMul(n, w) }", w=floats(8, 8)
+)
+
+
+@pytest.mark.parametrize(
+    ("model", "samples", "options", "words"),
+    [
+        (chain(), {"x": floats(7, 1, 8)}, [], "has 7 different samples"),
+        (chain(), {"x": np.ones((40, 1, 8))}, [], "has 1 different samples"),
+        (chain(), {"z": X["x"]}, [], "arrays ['z'], but the model takes ['x']"),
+        (chain(), {"x": floats(16, 1, 9)}, [], "sample 1 of 'samples.npz' does not fit: input 'x' has shape (1, 9)"),
+        (chain(), {"x": X["x"] * np.nan}, [], "not finite"),
+        (chain(), X, ["--max-error", "1e-6"], "nothing was written: dynamic is"),
+        (chain(), X, ["--fit", "crop"], "--fit is for a folder"),
+        (chain(), X, ["-o", "./in.onnx"], "one of the inputs"),
+        (chain(), ".", [], "images need --fit and --scale"),
+        (chain(), "nowhere.npz", [], "nowhere.npz"),
+        (chain(0), X, [], "no convolution or product"),
+        (NOISY, X, [], "differs from itself"),
+        (b"junk", X, [], "not an ONNX model"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)  # fmt: skip
+def test_it_writes_nothing_and_says_why(quantize, model, samples, options, words):
+    assert words in quantize(model, samples, *options)
+
+
+def test_a_form_that_is_no_faster_is_not_written(quantize):
+    assert "only 1.02 times as fast" in quantize(chain(), X, "--max-error", "0.2", speed_up=1.02)
+
+
+def test_a_quantised_model_is_not_quantised_again(quantize, tmp_path):
+    quantize(chain(), X, "--max-error", "0.2")
+    again = (tmp_path / "out.onnx").read_bytes()
+    (tmp_path / "out.onnx").unlink()
+    assert "already quantised" in quantize(again, X)
+
+
+def test_images_become_what_a_job_would_get(quantize, tmp_path, load):
+    (folder := tmp_path / "photos" / "more").mkdir(parents=True)
+    (folder / "notes.txt").write_text("no picture")
+    for number in range(8):
+        pixels = np.random.default_rng(number).integers(0, 256, (50 + number, 90, 3), np.uint8)
+        Image.fromarray(pixels).convert(["RGB", "L", "P", "RGBA"][number % 4]).save(
+            folder / f"{number}.PNG"
+        )
+    flags = ["--fit", "letterbox", "--scale", "1/255", "--mean", "0.4,0.5,0.6", "--pad", "114", "--channels", "bgr", "--size", "64x32"]
+    assert quantize(detector(0, 0), "photos", "--json", *flags)["measured_on"] == 4
+    (model := load("out.onnx")).wait_ready()
+    options = {"mean": (0.4, 0.5, 0.6), "pad": 114, "channels": "bgr", "size": (64, 32)}
+    job = model.submit(
+        asyncinfer.Picture(Image.open(folder / "2.PNG"), fit="letterbox", scale=1 / 255, **options)
+    )
+    arguments = parser().parse_args(["quantize", "m", "--inputs", "photos", "-o", "o", *flags])
+    assert_identical(
+        read_samples(arguments, model.inputs)[2]["images"], np.array(job.inputs["images"])
+    )
+    assert_identical(job.wait(), plain("out.onnx", job.inputs))
+
+
+def test_errors_agreement_and_the_margins_coverage():
+    expected, actual = (
+        [np.float32([[3, 4]]), np.float32([[0, 5]])],
+        [np.float32([[3, 2]]), np.float32([[0, 5]])],
+    )
+    found = measuring.compare("y", expected, actual)
+    assert (found.error, found.worst, found.agreement) == pytest.approx(((4 / 50) ** 0.5, 0.4, 0.5))
+    assert measuring.compare("embedding", expected, actual).agreement is None
+    assert measuring.error_of([np.arange(4)], [np.array([0, 1, 2, 9])]).value == 0.25
+    for wrong in (np.float32([[np.nan, 4]]), np.float32([3, 4])):
+        assert measuring.error_of(expected[:1], [wrong]).value == np.inf
+    trials = [
+        measuring.error_of(np.ones((16, 4)), 1 + floats(16, 4, seed=n) / 20) for n in range(500)
+    ]
+    assert 0.9 < np.mean([value + margin >= 0.05 for value, margin in trials]) < 0.995
+
+
+@pytest.mark.needs("gl")
+def test_bench_sets_a_variant_beside_the_model(quantize, tmp_path):
+    quantize(detector(64, 64), {"images": floats(8, 1, 3, 64, 64)})
+    options = (
+        "--variant",
+        "out.onnx",
+        "--scenes",
+        "light",
+        "--seconds",
+        "0.25",
+        "--plot",
+        "plot.png",
+    )
+    report = json.loads(
+        python("-m", "asyncinfer", "bench", "in.onnx", *options, "--json", cwd=tmp_path)
+    )
+    names = [row["strategy"] for row in report["scenes"]["light"]]
+    assert names[5:] == [f"{name} *" for name in names[1:5]] and names[-1] == "asyncinfer *"
+    assert report["verdicts"]["light"]["rival"] in names[1:4]
+    assert report["verdicts"]["light *"]["rival"] in names[5:8]
