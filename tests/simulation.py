@@ -218,9 +218,9 @@ class SharedGpuLoop(SimulatedLoop):
         super().__init__(hz, work_ms=50 / hz, on_gpu=True)
 
     def saturate(self, costs_ms, like=None):
-        """Three jobs are waiting at all times."""
+        """There are four jobs at all times."""
         self._first = like or self.submit(costs_ms)
-        while len(self.scheduler.queue._tasks) < 3:
+        while len(self.scheduler.queue._tasks) < 4:
             self.submit(costs_ms, like=self._first)
 
     def submit(self, *arguments, **options):

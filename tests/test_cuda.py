@@ -7,6 +7,7 @@ import collections
 import json
 import re
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -84,7 +85,7 @@ def test_even_the_first_job_beside_frames_only_launches(calls):
     assert [text for text in launched if re.search(UNWANTED, text)] == []
     (computing,) = {text.split()[1] for text in launched if text.startswith("kernel")}
     (uploading,) = [c.text.split()[2] for c in seen if c.text.startswith("cuMemcpyAsync upload")]
-    assert uploading != computing
+    assert uploading != computing and "cudaMemcpy download on 1" in [call.text for call in seen]
 
 
 def test_the_next_job_is_launched_before_the_last_has_finished(calls, monkeypatch):
@@ -119,6 +120,38 @@ def test_jobs_in_flight_keep_their_own_numbers_whatever_is_cancelled(calls):
         calls()
         runtime.model.unload()
         until(lambda: "cuMemFree" in [call.text for call in calls(runtime)])
+
+
+def test_no_session_is_made_while_work_is_queued(calls, monkeypatch):
+    """Its weights would get memory that the work has yet to write to."""
+    monkeypatch.setenv("GPU_KERNEL_US", "30000")
+    with asyncinfer.Runtime(
+        build("g (float[4] x) => (y) { y = Neg(x) }"), device="cuda"
+    ) as runtime:
+        runtime.wait_ready()
+        jobs = [runtime.submit(floats(4)) for _ in range(1000)]
+        runtime.load(COPIES).submit({"x": floats(2, 8), "s": [4, 4]}, priority=1).wait()
+        seen = calls(runtime)
+        assert not jobs[-1].done()
+    (thread,) = {call.thread for call in seen if call.text.startswith("kernel")}
+    own = " ".join(call.text for call in seen if call.thread == thread)
+    making = [part for part in own.split("kernel")[1:] if "cublasCreate" in part]
+    assert making and all("cuEventSynchronize" in part.split("cublasCreate")[0] for part in making)
+
+
+def test_an_input_that_waits_on_the_gpu_for_a_gap_is_still_replaced(calls):
+    source = build("g (float[4] x) => (y) { y = Identity(x) }")
+    with asyncinfer.Runtime(source, device="cuda", slice_ms=0, fps=1) as runtime:
+        runtime.wait_ready()
+        stream = runtime.stream()
+        calls()
+        with runtime.frame():
+            stale = stream.push(floats(4))
+            until(lambda: any(call.text == "cuEventSynchronize" for call in calls(runtime)))
+            time.sleep(0.05)
+            job = stream.push(floats(4, seed=1))
+        assert_identical(job.wait(), floats(4, seed=1))
+    assert stale.state == "dropped" or stale.timing.total_ms > 200  # By then frames had stopped.
 
 
 def test_page_locked_memory_stops_growing(calls):
@@ -171,12 +204,24 @@ def test_under_auto_a_model_that_the_gpu_gets_wrong_runs_on_the_cpu(calls, batch
             plan = until(lambda: runtime.plan)
             assert (runtime.device, other.plan.device, plan.device) == ("cuda:0", "cuda:0", "cpu")
             assert re.match(
-                "on cuda:0 its output 'y' is .* off the CPU's, so it runs there", plan.reason
+                "on cuda:0 its output 'y' is .* off the CPU's, so the model runs on the CPU",
+                plan.reason,
             )
             assert_identical(beside_frames(runtime, runtime, x).result(), plain(source, x))
     with asyncinfer.Runtime(source, device="cuda", example=x) as runtime:
         runtime.wait_ready()
         assert runtime.plan.device == "cuda:0" and "off the CPU's" in str(runtime.plan)
+
+
+@pytest.mark.parametrize(
+    "first", [floats(0, 8), floats(2, 8) * np.nan, floats(2, 7)], ids=["empty", "nan", "wrong"]
+)
+@pytest.mark.parametrize("last", ["Neg", "ArgMax<axis = 1>"])
+def test_a_first_input_that_shows_nothing_does_not_pass_for_the_check(calls, first, last):
+    source = build(f"g (float[N, M] x) => (y) {{ a = MatMul(x, w) y = {last}(a) }}", w=floats(8, 8))
+    with asyncinfer.Runtime(source) as runtime:
+        until(runtime.submit(first).done)
+        assert_identical(runtime.submit(floats(9, 8)).wait(), plain(source, floats(9, 8)))
 
 
 def test_a_lost_context_costs_its_jobs_and_no_more(calls, tmp_path, monkeypatch):

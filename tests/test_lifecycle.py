@@ -266,6 +266,7 @@ def test_twenty_runtimes_leave_nothing(run):
     assert_flat(before, footprint(psutil.Process()))
 
 
+@pytest.mark.needs("posix")
 def test_a_hundred_thousand_jobs_leave_nothing():
     def burst():
         for job in [runtime.submit(large if n % 100 == 0 else X) for n in range(1000)]:

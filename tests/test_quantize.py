@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from PIL import Image
 
@@ -12,6 +13,8 @@ from asyncinfer._bench.network import detector
 from asyncinfer._cli import main, parser
 from asyncinfer._cli.samples import read_samples
 from asyncinfer._quantizing import measuring, search
+from asyncinfer._quantizing.floats import FloatModel
+from asyncinfer._quantizing.forms import STATIC, quantised
 
 from .helpers import assert_identical, build, chain, floats, parse, plain, python, session
 
@@ -64,7 +67,9 @@ def test_the_harmful_node_stays_in_float_and_the_bound_holds_on_fresh_samples(qu
     model, shape = with_outliers(kind)
     report = quantize(model, {"x": floats(64, *shape)}, "--json", "--max-error", "8%")
     assert report["float_nodes"] == ["frail"] and report["work"] == pytest.approx(0.75)
-    assert report["outputs"][0]["error"] == pytest.approx(error_on(floats(64, *shape)[32:], model))
+    assert report["outputs"][0]["error"] == pytest.approx(
+        error_on(floats(64, *shape)[np.arange(64) // 8 % 2 == 1], model)
+    )
     assert 0.001 < error_on(floats(200, *shape, seed=1), model) < 0.08
     original, written = onnx.load_from_string(model), onnx.load("out.onnx")
     for part in ("input", "output"):
@@ -77,10 +82,25 @@ def test_the_harmful_node_stays_in_float_and_the_bound_holds_on_fresh_samples(qu
     assert all(abs(w.astype(int)).max() <= 64 for w in weights)  # So no pair of products saturates.
 
 
+def test_a_node_that_stays_in_float_does_so_in_onnx_runtime_too(tmp_path):
+    text = """g (float[1, 8, 4, 4] x, float[1] gain) => (y) { a = Conv(x, u) b = Relu(a) c = Conv(b, v) d = Relu(c)
+        e = Conv(d, w) f = Mul(e, gain) y = Conv(f, z) }"""
+    weights = {name: floats(8, 8, 1, 1, seed=seed) for seed, name in enumerate("uvwz")}
+    (path := tmp_path / "m.onnx").write_bytes(build(text, gain=np.float32([2]), **weights))
+    source = FloatModel(path, tmp_path, 1)
+    first, _, *others = source.candidates
+    model = quantised(source, STATIC, [first, *others], [{"x": floats(1, 8, 4, 4)}])
+    options = ort.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(path), 4
+    ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    assert [node.op_type for node in onnx.load(path).graph.node].count("QLinearConv") == 3
+    assert [given.name for given in model.graph.input] == ["x", "gain"]
+
+
 def test_samples_that_measure_do_not_calibrate(quantize):
     model = build("g (float[1, 8, 4, 4] x) => (y) { y = Conv(x, w) }", w=floats(8, 8, 1, 1))
     samples = floats(16, 1, 8, 4, 4)
-    samples[8:] *= 10
+    samples[np.arange(16) // 2 % 2 == 1] *= 10
     assert "off in 'y'" in quantize(model, {"x": samples})
 
 
@@ -90,6 +110,7 @@ def test_an_old_model_with_a_label_for_an_output(quantize):
     model.graph.input.append(
         onnx.helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, [8, 4])
     )
+    assert "at least 120 samples" in quantize(model.SerializeToString(), {"x": floats(32, 8)})
     printed = quantize(
         model.SerializeToString(), {"arr_0": np.float64(floats(400, 8))}, "--max-error", "0.1"
     )
@@ -147,7 +168,20 @@ def test_images_become_what_a_job_would_get(quantize, tmp_path, load):
         Image.fromarray(pixels).convert(["RGB", "L", "P", "RGBA"][number % 4]).save(
             folder / f"{number}.PNG"
         )
-    flags = ["--fit", "letterbox", "--scale", "1/255", "--mean", "0.4,0.5,0.6", "--pad", "114", "--channels", "bgr", "--size", "64x32"]
+    flags = [
+        "--fit",
+        "letterbox",
+        "--scale",
+        "1/255",
+        "--mean",
+        "0.4,0.5,0.6",
+        "--pad",
+        "114",
+        "--channels",
+        "bgr",
+        "--size",
+        "64x32",
+    ]
     assert quantize(detector(0, 0), "photos", "--json", *flags)["measured_on"] == 4
     (model := load("out.onnx")).wait_ready()
     options = {"mean": (0.4, 0.5, 0.6), "pad": 114, "channels": "bgr", "size": (64, 32)}
@@ -172,10 +206,10 @@ def test_errors_agreement_and_the_margins_coverage():
     assert measuring.error_of([np.arange(4)], [np.array([0, 1, 2, 9])]).value == 0.25
     for wrong in (np.float32([[np.nan, 4]]), np.float32([3, 4])):
         assert measuring.error_of(expected[:1], [wrong]).value == np.inf
-    trials = [
-        measuring.error_of(np.ones((16, 4)), 1 + floats(16, 4, seed=n) / 20) for n in range(500)
-    ]
-    assert 0.9 < np.mean([value + margin >= 0.05 for value, margin in trials]) < 0.995
+    for count in (4, 16):
+        noises = (floats(count, 16, seed=seed) / 20 for seed in range(500))
+        trials = [measuring.error_of(np.ones((count, 16)), 1 + noise) for noise in noises]
+        assert 0.93 < np.mean([value + margin >= 0.05 for value, margin in trials]) < 0.995
 
 
 @pytest.mark.needs("gl")
@@ -197,4 +231,5 @@ def test_bench_sets_a_variant_beside_the_model(quantize, tmp_path):
     names = [row["strategy"] for row in report["scenes"]["light"]]
     assert names[5:] == [f"{name} *" for name in names[1:5]] and names[-1] == "asyncinfer *"
     assert report["verdicts"]["light"]["rival"] in names[1:4]
+    assert report["verdicts"]["light * against the original"]["rival"] in names[1:4]
     assert report["verdicts"]["light *"]["rival"] in names[5:8]

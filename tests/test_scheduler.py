@@ -350,6 +350,21 @@ def test_a_second_job_in_flight_keeps_a_gpu_busy(in_flight, busy):
     assert loop.computed_ms / 1000 == pytest.approx(busy, abs=0.01)
 
 
+def test_only_an_equal_queues_up_behind_a_job_on_a_gpu_and_none_passes_one_that_is_staging():
+    loop = SharedGpuLoop(60, 0.1)
+    loop.pause(300)
+    low, urgent, scheduler = loop.submit([2.0]), loop.submit([2.0], priority=1), loop.scheduler
+    urgent.is_staging = True
+    assert scheduler.next_task() is None
+    urgent.is_staging = False
+    scheduler.started(grant := loop._ask(urgent))
+    assert scheduler.next_task() is None
+    equal = loop.submit([2.0], priority=1)
+    assert scheduler.next_task() is equal
+    scheduler.finished(grant, 1, loop.now_ms)  # It was abandoned, and has its place still.
+    assert list(scheduler.queue) == [urgent, low]
+
+
 def test_a_gpu_has_a_bounded_amount_in_flight():
     loop = without_frames(on_gpu=True)
     job = loop.submit([1] * 20)

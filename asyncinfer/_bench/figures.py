@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._quantizing.measuring import margin_of
 from .harness import Rounds, Turn
 
 HOLDS_WITHIN = 0.5
@@ -16,9 +17,7 @@ HOLDS_WITHIN = 0.5
 SAME_RATE = 0.03
 VARIANT = " *"
 """Ends the name of a strategy that runs the variant of the model."""
-
-# Student's t at 97.5%, which is nearly straight in the reciprocal of the degrees of freedom.
-_T = {math.inf: 1.96, 10: 2.228, 5: 2.571, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
+ACROSS = f"{VARIANT} against the original"
 
 
 class Estimate(NamedTuple):
@@ -61,8 +60,7 @@ class Verdict(NamedTuple):
 def estimate(samples: ArrayLike) -> Estimate:
     """The mean of one figure from each round. Frames within a turn are not independent."""
     values = np.asarray(samples, float)
-    t = np.interp(1 / (len(values) - 1), [1 / freedom for freedom in _T], list(_T.values()))
-    return Estimate(float(values.mean()), float(t * values.std(ddof=1) / len(values) ** 0.5))
+    return Estimate(float(values.mean()), margin_of(values))
 
 
 def summarise(rounds: Rounds) -> list[Figures]:
@@ -72,23 +70,21 @@ def summarise(rounds: Rounds) -> list[Figures]:
 
 
 def verdicts_of(results: dict[str, Rounds]) -> dict[str, Verdict]:
-    """With a variant, each scene has one against the rivals on it, and one against the others."""
+    """Like against like. With a variant, also asyncinfer on that against the others without it."""
     verdicts = {}
     for title, rounds in results.items():
-        verdicts[title] = judge(rounds, on_variant=False)
-        if any(name.endswith(VARIANT) for name in rounds.turns):
-            verdicts[title + VARIANT] = judge(rounds, on_variant=True)
+        control, *names = rounds.turns
+        cases = {title: (plain := [name for name in names if not name.endswith(VARIANT)])}
+        if starred := names[len(plain) :]:
+            cases |= {title + VARIANT: starred, title + ACROSS: [*plain[:-1], starred[-1]]}
+        for case, chosen in cases.items():
+            verdicts[case] = judge(Rounds({n: rounds.turns[n] for n in (control, *chosen)}))
     return verdicts
 
 
-def judge(rounds: Rounds, *, on_variant: bool = False) -> Verdict:
+def judge(rounds: Rounds) -> Verdict:
     """Set asyncinfer against the fastest rival that is as steady, or else the steadiest."""
-    _, *others, ours = summarise(rounds)
-    rivals = [
-        row
-        for row in others
-        if row.strategy.endswith(VARIANT) == on_variant and row.strategy != "asyncinfer"
-    ]
+    _, *rivals, ours = summarise(rounds)
     limit = max(ours.added_late.value, HOLDS_WITHIN)
     rival = min(rivals, key=lambda r: (max(r.added_late.value, limit), -r.per_second.value))
     assert rival.ratio is not None

@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .figures import VARIANT, Estimate, summarise, verdicts_of
+from .figures import ACROSS, VARIANT, Estimate, summarise, verdicts_of
 from .harness import Rounds
 
 _COLUMNS = {
@@ -73,9 +73,11 @@ def print_table(setting: dict[str, Any], results: dict[str, Rounds]) -> None:
     out.print("asyncinfer against the fastest rival that is as steady, or else the steadiest:")
     for title, verdict in verdicts.items():
         out.print(f"  {title}: {verdict.outcome}. {verdict.words}.")
-    counts = Counter(verdict.outcome for verdict in verdicts.values())
+    counts = Counter(
+        verdict.outcome for title, verdict in verdicts.items() if not title.endswith(ACROSS)
+    )
     out.print(
-        f"Verdict: asyncinfer is ahead in {counts['ahead']} of {len(verdicts)} cases, behind in "
+        f"Verdict: asyncinfer is ahead in {counts['ahead']} of {counts.total()} cases, behind in "
         f"{counts['behind']}, and level or too close to call in {counts['level']}.",
         style="bold",
     )

@@ -124,7 +124,7 @@ def _quantize_options(sub: argparse.ArgumentParser) -> None:
         "--max-error", type=_share, default=0.05, help="relative, for every output (default: 0.05)"
     )
     sub.add_argument("--threads", type=_count, help="default: one per physical core")
-    images = sub.add_argument_group("for images, as in Picture: (pixel * scale - mean) / std")
+    images = sub.add_argument_group("for images, as in Picture; --fit and --scale are needed")
     images.add_argument("--fit", choices=get_args(Fit))
     for name, example in {"scale": "1/255", "mean": "R,G,B", "std": "R,G,B", "pad": "114"}.items():
         images.add_argument(f"--{name}", type=_numbers, metavar=example)

@@ -99,7 +99,7 @@ def read_arrays(path: Path) -> dict[str, Any]:
             return dict(archive)
     except (ValueError, TypeError, EOFError, zipfile.BadZipFile):
         raise UsageError(
-            f"'{path}' is not an .npz file; make one with np.savez(name=...)"
+            f"'{path}' is not an .npz file of plain arrays; make one with np.savez(name=...)"
         ) from None
 
 

@@ -45,18 +45,17 @@ def run(arguments: Namespace) -> int:
 
 
 def _why_not(attempts: list[Attempt], max_error: float) -> str:
-    reasons = [
-        f"{attempt.form} is within {max_error:.1%} with {attempt.work:.0%} of the work in int8, "
-        f"but only {attempt.speed_up:.2f} times as fast here"
-        if attempt.speed_up
-        else f"{attempt.form} is {attempt.worst.error:.1%} ±{attempt.worst.margin:.1%} off in "
-        f"{attempt.worst.name!r} even with only {attempt.work:.0%} of the work in int8"
-        for attempt in attempts
-    ]
-    hint = ". A larger --max-error may find one" * any(
-        a.float_nodes or not a.is_within for a in attempts
-    )
-    return "; ".join(reasons) + hint if reasons else "ONNX Runtime could not quantise the model"
+    def reason(attempt: Attempt) -> str:
+        worst, nodes = attempt.worst, f"{attempt.nodes} of the convolutions and products in int8"
+        if attempt.speed_up:
+            speed = f"only {attempt.speed_up:.2f} times as fast here"
+            return f"{attempt.form} is within the bound with {nodes}, but {speed}"
+        reach = f"{worst.error:.1%}, and perhaps {worst.error + worst.margin:.1%},"
+        return f"{attempt.form} is {reach} off in {worst.name!r} with only {nodes}"
+
+    could_gain = any(a.speed_up is None or (a.float_nodes and a.speed_up > 1) for a in attempts)
+    hint = f". More samples, or a --max-error over {max_error:g}, may find one" * could_gain
+    return "; ".join(map(reason, attempts)) + hint or "ONNX Runtime could not quantise the model"
 
 
 def _as_text(best: Attempt, count: int, target: Path) -> str:

@@ -13,7 +13,7 @@ from .._host.converter import Converter
 from .._host.inputs import size_of
 from .._quantizing.search import LEAST_SAMPLES
 from .._transport.memory import Arena
-from .loading import read_arrays
+from .loading import console, read_arrays
 
 PICTURE_OPTIONS = "fit", "scale", "mean", "std", "pad", "channels", "size", "layout"
 
@@ -26,12 +26,15 @@ def read_samples(arguments: Namespace, specs: tuple[TensorSpec, ...]) -> list[di
         raise UsageError(
             f"--{next(iter(options))} is for a folder of images, and '{path}' is a file"
         )
+    if path.is_dir() and len(required := [str(s) for s in specs if not s.optional]) > 1:
+        raise UsageError(f"images cannot fill all of {', '.join(required)}; give an .npz file")
     converter, samples = Converter(specs, Arena()), {}
     for label, given in _pictures(path, options) if path.is_dir() else _rows(path, specs):
         try:
             values = converter.convert(given, size_of(given)).values()
         except InputError as error:
-            raise InputError(f"{label} does not fit: {error}") from None
+            cause = str(error).replace("size=(width, height)", "--size WIDTHxHEIGHT")
+            raise InputError(f"{label} does not fit: {cause}") from None
         feeds = {name: np.array(value) for name, value in values.items()}
         if not all(np.isfinite(v).all() for v in feeds.values() if v.dtype.kind == "f"):
             raise InputError(f"{label} has numbers that are not finite")
@@ -49,8 +52,11 @@ def _rows(path: Path, specs: tuple[TensorSpec, ...]) -> Iterator[tuple[str, dict
     required = [spec.name for spec in specs if not spec.optional]
     if list(arrays) == ["arr_0"] and len(required) == 1:
         arrays = {required[0]: arrays["arr_0"]}
-    if not set(required) <= set(arrays) <= set(ranks):
+    if not set(required) <= set(arrays):
         raise InputError(f"'{path}' has the arrays {list(arrays)}, but the model takes {required}")
+    if unused := [name for name in arrays if name not in ranks]:
+        console.print(f"Leaving out {unused}, which the model does not take.")
+        arrays = {name: array for name, array in arrays.items() if name in ranks}
     counts = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
     if len(set(counts.values())) > 1:
         raise InputError(f"the first axis runs over samples, but its lengths differ: {counts}")

@@ -3,6 +3,7 @@
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,9 +57,9 @@ class Cuda(Device):
             ort.create_and_register_allocator_v2(_PROVIDER, arena, {}, ort.OrtArenaCfg({}))
             self.session(WORKOUT, Path(), 1).run(None, workout_feeds(4))
         except Exception as error:
-            raise DeviceError(
-                f"device {self.name!r} does not load: {explain(error).rstrip('.')}; {_REMEDY}"
-            ) from None
+            cause = explain(error).rstrip(".")
+            remedy = "GPUs are counted from 0" if "INVALID_DEVICE" in cause else _REMEDY
+            raise DeviceError(f"device {self.name!r} does not load: {cause}; {remedy}") from None
 
     @property
     def hardware(self) -> str:
@@ -70,7 +71,10 @@ class Cuda(Device):
             for name, value in values.items():
                 if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.size:
                     spare = self._spare[size := 1 << (value.nbytes - 1).bit_length()]
-                    address = spare.pop() if spare else uploader.allocate(size)
+                    try:
+                        address = spare.pop()
+                    except IndexError:
+                        address = uploader.allocate(size)
                     pointer = DevicePointer(address, value.dtype.str, value.shape)
                     values[name] = uploaded = Uploaded(np.require(value, None, "C"), pointer)
                     weakref.finalize(uploaded, spare.append, address)
@@ -80,8 +84,9 @@ class Cuda(Device):
 
     def trim(self) -> None:
         for spare in list(self._spare.values()):
-            while spare:
-                self._uploader.free(spare.pop())
+            with suppress(IndexError):
+                while True:
+                    self._uploader.free(spare.pop())
         super().trim()
 
     def begin(self) -> _Timing:
@@ -102,6 +107,7 @@ class Cuda(Device):
         self.end(began)
         cost_ms = self._driver.sleep_until(began.ended, since=began.began)
         self._timings.append(began)
+        self._driver.make_current()  # Or a download from this thread would open GPU 0 as well.
         return cost_ms
 
     def address(self, buffer: DeviceBuffer) -> int:

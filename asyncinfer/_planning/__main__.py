@@ -15,7 +15,8 @@ from .._vocabulary import messages
 from .._vocabulary.errors import Error, ModelError
 from .cache import Cache, StoredPlan
 from .optimise import optimise
-from .planner import Planner, UnusableInputs
+from .planner import Planner
+from .reference import UnusableInputs
 from .survey import Bench
 
 

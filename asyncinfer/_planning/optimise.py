@@ -54,6 +54,7 @@ def optimise(load: Load, device: Device, cache: Cache) -> Path:
                 failure = error
         reason = f"ONNX Runtime cannot reload its own optimised graph ({explain(failure)})"
     hint = "; name its library in custom_ops=" * ("not a registered function/op" in str(failure))
+    hint = hint or f"; that was on {device.name}, so try device='cpu'" * device.is_gpu
     raise ModelError(f"ONNX Runtime cannot load {load.label}: {explain(failure)}{hint}")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 from onnx.helper import make_tensor_type_proto
@@ -21,7 +21,7 @@ from .cutting import cut
 from .dataflow import trace
 from .graph import Graph
 from .optimise import load_graph
-from .reference import Reference
+from .reference import Reference, UnusableInputs
 from .splitting import OVERSIZE, split
 from .survey import Bench, Survey, survey
 
@@ -30,10 +30,6 @@ Report = Callable[[str, float], None]
 
 _RUN_LIMIT_S = 60.0
 _MADE_UP_RUN_LIMIT_S = 20.0
-
-
-class UnusableInputs(Exception):
-    """The whole model fails on these inputs, so nothing can be timed with them."""
 
 
 class Planner:
@@ -53,7 +49,8 @@ class Planner:
         report: Report,
     ) -> None:
         self._entry, self._slice_ms, self._most_slices = entry, load.slice_ms, most_slices
-        self._reference = Reference(load, cache, entry)
+        self._load = load
+        self._reference: Reference | None = None
         self._cache, self._bench, self._report = cache, bench, report
         self._outputs = [spec.name for spec in entry.signature.outputs]
         self._feeds: dict[str, Any] = {}
@@ -79,8 +76,8 @@ class Planner:
         self._correction = whole_ms / timed_ms
         shapes = tuple((name, getattr(value, "shape", ())) for name, value in self._feeds.items())
         self._base = Plan.uncut(bench.device.name, self._slice_ms, whole_ms, bench.threads, shapes)
-        if bench.device.is_gpu and len(self._expected) >= len(self._outputs):
-            mismatch = self._reference.mismatch(self._feeds, self._expected, bench.device.name)
+        if self._reference:
+            mismatch = self._reference.mismatch(self._expected, bench.device.name)
             self._base = replace(self._base, mismatch=mismatch)
             self._comparable &= not mismatch
         if graph is None:
@@ -106,14 +103,9 @@ class Planner:
     def _run_by_nodes(self, graph: Graph, feeds: dict[str, Any] | None) -> Survey:
         """Pausing the planner does not stop what a GPU has been handed, so that must be short."""
         progress = self._progress("timing nodes", 0.05, 0.3)
-        try:
-            facts = self._find_inputs(
-                feeds, lambda limit_s: survey(graph, self._feeds, self._bench, progress, limit_s)
-            )
-        except UnusableInputs as error:
-            if self._reference.answers(self._feeds):  # The inputs are not to blame.
-                raise cast(Exception, error.__cause__) from None
-            raise
+        facts = self._find_inputs(
+            feeds, lambda limit_s: survey(graph, self._feeds, self._bench, progress, limit_s)
+        )
         self._expected = facts.outputs
         self._comparable = len(facts.outputs) == len(self._outputs) and not self._draws()
         return facts
@@ -124,10 +116,13 @@ class Planner:
         for fill in (1, 0) if feeds is None else (0,):  # As an index, 1 may be out of range.
             try:
                 self._feeds = made_up_feeds(signature, shapes, fill) if feeds is None else feeds
+                if self._bench.device.is_gpu:
+                    self._reference = Reference(self._load, self._cache, self._entry, self._feeds)
                 return run(_MADE_UP_RUN_LIMIT_S if feeds is None else _RUN_LIMIT_S)
-            except Exception as error:
-                failure = error
-        raise UnusableInputs from failure
+            except Exception:
+                if self._reference:  # The inputs are not to blame.
+                    raise
+        raise UnusableInputs
 
     def _draws(self) -> bool:
         """Two runs of a random model may agree by chance."""

@@ -41,9 +41,15 @@ class FloatModel:
         except Exception as error:
             raise ModelError(f"cannot load {self.label}: {explain(error)}") from None
         self.signature = signature_of(self.session, source.ranked)
+        self.defaults = {spec.name for spec in self.signature.inputs if spec.optional}
+        """Inputs that have them. ORT's tools would make constants of those that they touch."""
         self.candidates = {node.name: node for node in self.graph.nodes if self._has_weights(node)}
         if not self.candidates:
-            raise ModelError(f"{self.label} has no convolution or product with float32 weights")
+            hint = "; export it without keep_initializers_as_inputs"
+            raise ModelError(
+                f"{self.label} has no convolution or product with constant float32 weights"
+                + hint * (len(self.defaults) > 1)
+            )
 
     def open(self, model: onnx.ModelProto | Path) -> Any:
         """A session as the runtime makes them beside frames."""
@@ -61,6 +67,9 @@ class FloatModel:
         ):
             del field[:]
             field.extend(values)
+        used = {"", *(node.domain for node in all_nodes(model))}
+        for opset in [opset for opset in model.opset_import if opset.domain not in used]:
+            model.opset_import.remove(opset)
         model.doc_string, model.domain = original.doc_string, original.domain
         model.model_version, graph.name = original.model_version, original.graph.name
 
@@ -93,5 +102,5 @@ class FloatModel:
         if node.op_type not in (CONVOLUTION, *PRODUCTS) or node.input[0] in graph.constants:
             return False
         weights = graph.constants.get(node.input[1])
-        is_fixed = isinstance(weights, onnx.TensorProto) and node.input[1] not in graph.inputs
+        is_fixed = isinstance(weights, onnx.TensorProto) and self.defaults.isdisjoint(node.input)
         return bool(is_fixed and weights and weights.data_type == _FLOAT and len(weights.dims) > 1)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import onnx
 from onnxruntime import quantization
 
+from .._planning.graph import attribute
 from .floats import CONVOLUTION, PRODUCTS, FloatModel
 from .measuring import Feeds
 
@@ -29,6 +30,11 @@ class Form(NamedTuple):
     name: str
     static: tuple[str, ...]
     dynamic: tuple[str, ...]
+
+    def takes(self, node: onnx.NodeProto) -> bool:
+        scales = attribute(node, "alpha", 1), attribute(node, "beta", 1)
+        is_plain = scales == (1, 1) and not attribute(node, "transA")
+        return node.op_type in self.static or (node.op_type in self.dynamic and is_plain)
 
 
 STATIC = Form("static", (CONVOLUTION, *PRODUCTS), ())
@@ -70,13 +76,25 @@ def quantised(
                 path, target, ["MatMul"], nodes_to_quantize=dynamic, **_WEIGHTS
             )
     source.dress(model := onnx.load(target))
+    _shield(model.graph, source.candidates.keys() - names)
     return model
+
+
+def _shield(graph: onnx.GraphProto, spared: Collection[str]) -> None:
+    """ORT would quantise a float node between two int8 ones as it loads, and with 8-bit weights."""
+    rounded = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.name in spared and node.input[0] in rounded:
+            shield = onnx.helper.make_node("Sum", node.input[:1], [f"{node.name}float"])
+            node.input[0] = shield.output[0]
+            graph.node.insert(index, shield)
 
 
 def _links_between(source: FloatModel, chosen: set[str]) -> list[str]:
     """Those between chosen nodes, unless they read straight from a node that stays in float."""
     nodes = source.graph.nodes
     spared = {node.output[0] for name, node in source.candidates.items() if name not in chosen}
+    spared |= source.defaults
     fed, feeding, links = set[str](), set[str](), list[Any]()
     for node in nodes:
         is_link = node.op_type in _LINKS and spared.isdisjoint(node.input) and fed & {*node.input}

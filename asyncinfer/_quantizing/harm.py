@@ -1,7 +1,7 @@
 """How much each node would harm the outputs if it alone were quantised, and what it costs.
 
 Quantising a model takes seconds. So one float model gets a switch at every node instead, which
-rounds its input and its weights as int8 would.
+rounds its numbers as int8 would.
 """
 
 import math
@@ -81,21 +81,25 @@ def _switched(node: NodeProto, graph: onnx.GraphProto) -> list[NodeProto]:
         graph.input.append(helper.make_tensor_value_info(node.input[1], TensorProto.FLOAT, None))
     graph.output.append(helper.make_tensor_value_info(f"{name}size", TensorProto.INT64, []))
 
+    before, after = [_switch(name, given, f"{name}input")], []
+    node.input[0] = f"{name}input"
+    if node.op_type == CONVOLUTION:  # It has only a static form, which rounds its output too.
+        after.append(_switch(name, f"{name}output", node.output[0]))
+        node.output[0] = f"{name}output"
+    return [*before, node, *after, helper.make_node("Size", node.output, [f"{name}size"])]
+
+
+def _switch(name: str, source: str, target: str) -> NodeProto:
     def branch(*nodes: NodeProto) -> onnx.GraphProto:
         result = helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, None)
         return helper.make_graph(nodes, name, [], [result])
 
-    parts = [f"{name}{part}" for part in ("bytes", "scale", "zero")]
+    parts = [f"{target}#{part}" for part in ("bytes", "scale", "zero")]
     rounding = branch(
-        helper.make_node("DynamicQuantizeLinear", [given], parts),
-        helper.make_node("DequantizeLinear", parts, [f"{name}rounded"]),
+        helper.make_node("DynamicQuantizeLinear", [source], parts),
+        helper.make_node("DequantizeLinear", parts, [f"{target}#rounded"]),
     )
-    leaving = branch(helper.make_node("Identity", [given], [f"{name}exact"]))
-    node.input[0] = f"{name}input"
-    return [
-        helper.make_node(
-            "If", [f"{name}on"], node.input[:1], then_branch=rounding, else_branch=leaving
-        ),
-        node,
-        helper.make_node("Size", node.output, [f"{name}size"]),
-    ]
+    leaving = branch(helper.make_node("Identity", [source], [f"{target}#exact"]))
+    return helper.make_node(
+        "If", [f"{name}on"], [target], then_branch=rounding, else_branch=leaving
+    )

@@ -8,6 +8,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._planning.compare import relative_error
 from .._vocabulary import now_ms
@@ -15,13 +16,15 @@ from .._vocabulary import now_ms
 Feeds = dict[str, Any]
 
 _SCORES, _NO_SCORES = "logit|score|prob|class|softmax", "embed|hidden|pool|feature|box"
+# Student's t at 97.5%, which is nearly straight in the reciprocal of the degrees of freedom.
+_T = {math.inf: 1.96, 10: 2.228, 5: 2.571, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
 _TIMING_MS, _LEAST_PAIRS = 3000.0, 7
 
 
 class Distance(NamedTuple):
     value: float
     margin: float
-    """Two standard errors, for the choice of samples."""
+    """Of its 95% interval, for the choice of samples."""
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,21 @@ class OutputError:
     """How often the top class is the same, for an output that looks like classes' scores."""
 
 
+def margin_of(values: NDArray[Any]) -> float:
+    """Half the width of the 95% interval of their mean."""
+    t = np.interp(1 / (len(values) - 1), [1 / freedom for freedom in _T], list(_T.values()))
+    return float(t * values.std(ddof=1) / len(values) ** 0.5)
+
+
 def error_of(expected: Sequence[Any], actual: Sequence[Any]) -> Distance:
     """Over all samples: of floats, relative in length; of anything else, the share that differs."""
     wrong, whole = np.array([_squares(*pair) for pair in zip(expected, actual, strict=True)]).T
-    if not wrong.any() or not whole.any() or np.isinf(wrong).any():
+    if not whole.any() or np.isinf(wrong).any():
         return Distance(math.inf if wrong.any() else 0.0, 0.0)
-    power = 0.5 if np.asarray(expected[0]).dtype.kind == "f" else 1.0
-    ratio = wrong.sum() / whole.sum()
-    spread = 2 * np.linalg.norm(wrong - ratio * whole) / whole.sum()
+    ratio, power = wrong.sum() / whole.sum(), 0.5
+    spread = margin_of(wrong - ratio * whole) / whole.mean() if len(whole) > 1 else 0.0
+    if expected[0].dtype.kind != "f":  # To see none differ still leaves room for three.
+        spread, power = max(spread, 3 / whole.sum()), 1.0
     return Distance(float(ratio**power), float((ratio + spread) ** power - ratio**power))
 
 

@@ -47,15 +47,17 @@ class Attempt:
 
 
 class Search:
-    """Half of the samples calibrate and rank the nodes. The other half only ever measure."""
+    """Half of the samples calibrate and rank the nodes. The other half measure each attempt."""
 
     def __init__(
         self, source: FloatModel, samples: Sequence[Feeds], max_error: float, report: Report
     ) -> None:
         self._source, self._max_error, self._report = source, max_error, report
-        # Neighbours are often alike, as in a film. So the halves are runs, and not every other one.
-        half = len(samples) // 2
-        self.calibration, self.held_out = samples[:half], samples[half:]
+        # Samples may be sorted by kind, and neighbours alike, as in a film. So runs take turns.
+        self.calibration, self.held_out = (
+            [s for i, s in enumerate(samples) if i * LEAST_SAMPLES // len(samples) % 2 == half]
+            for half in (0, 1)
+        )
         self._names = [spec.name for spec in source.signature.outputs]
         if odd := [spec for spec in source.signature.outputs if not spec.type.startswith("tensor")]:
             raise ModelError(f"{source.label} gives {odd[0]}, whose error cannot be measured")
@@ -68,11 +70,18 @@ class Search:
                     f"{source.label} fails on sample {number}: {explain(error)}"
                 ) from None
         self._expected = self._answers(source.session)
-        if not self._are_within(noise := self._errors(source.session)):
-            raise ModelError(
-                f"{source.label} differs from itself by {max(o.error for o in noise):.1%} from run "
-                "to run, so no error can be measured; give samples that turn its randomness off"
-            )
+        for noise in self._errors(source.session):
+            if noise.error and not self._are_within([noise]):
+                raise ModelError(
+                    f"{source.label} differs from itself by {noise.error:.1%} from run to run, so "
+                    "no error can be measured; give samples that turn its randomness off"
+                )
+            if noise.margin > max_error:
+                needed = math.ceil(len(samples) * noise.margin / max_error)
+                raise InputError(
+                    f"{noise.name!r} is right or wrong as a whole, so showing it within "
+                    f"{max_error:.1%} takes at least {needed} samples"
+                )
         self._switchboard = Switchboard(source)
         self._work = self._switchboard.work(samples[0])
 
@@ -90,16 +99,16 @@ class Search:
                 continue
             if best.is_within and best.model:
                 self._report("timing", 0)
-                least_work = max(least_work, best.work)
                 sessions = self._source.session, self._source.open(best.model)
                 best.speed_up, best.float_ms = speed_up(*sessions, self.held_out)
                 self._report(f"{form.name}: {best.speed_up:.2f} times as fast", None)
+                if best.speed_up >= LEAST_SPEED_UP:
+                    least_work = max(least_work, best.work)
             yield best
 
     def _best_of(self, form: Form, least_work: float) -> Attempt:
         """With all nodes; or else with as many as bisection finds, from the most harmless on."""
-        kinds = form.static + form.dynamic
-        names = [name for name, node in self._source.candidates.items() if node.op_type in kinds]
+        names = [name for name, node in self._source.candidates.items() if form.takes(node)]
         if (best := self._attempt(form, names)).is_within:
             return best
         names.sort(key=lambda name: self._harm[name] ** 2 / self._work[name])
@@ -111,7 +120,8 @@ class Search:
                 attempt = self._attempt(form, names[:middle])
                 good, bad = (middle, bad) if attempt.is_within else (good, middle)
                 best = attempt if attempt.is_within or not best.is_within else best
-            if bad >= len(names) or best.worst.error + best.worst.margin > _ROOM * self._max_error:
+            has_room = best.worst.error + best.worst.margin < _ROOM * self._max_error
+            if bad >= len(names) or not (has_room or (not good and bad == 1)):
                 break
             # With so much room left, the next node was ranked wrongly. Those behind it may do.
             del names[good:bad]

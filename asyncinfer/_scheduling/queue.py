@@ -20,7 +20,10 @@ class Task:
     """Its inputs have yet to be resized, which its cost does not count."""
     must_slice = False
     pipelines = False
-    """Once its last slices are granted, the next task may queue up behind it on a GPU."""
+    is_launched = False
+    """It `pipelines`, and has been granted its last slices: an equal may queue up behind it."""
+    is_staging = False
+    """Its inputs are on their way to a GPU. Those with a lesser claim wait."""
     repeats = False
     """Uncut, it runs the model again and again for as long as it is granted."""
     is_blocked = False
@@ -61,7 +64,12 @@ class _Level:
 
     def in_order(self) -> list[Task]:
         flows = sorted(self.served_ms, key=self.served_ms.__getitem__)
-        heads = [next(iter(self.flows[flow])) for flow in flows]
+        heads = []
+        for flow in flows:
+            for task in self.flows[flow]:
+                heads.append(task)
+                if not task.is_launched:
+                    break
         if not self.timed:
             return heads
         timed = sorted(self.timed, key=lambda task: task.deadline_ms - task.remaining_ms)

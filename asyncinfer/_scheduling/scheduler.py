@@ -131,13 +131,12 @@ class Scheduler:
             if slices := grant.form.sliced and task.slices:
                 cost_ms = sum(slices.usual_ms[task.next : end])
             self._gpu_free_ms = max(self._gpu_free_ms, grant.began_ms) + cost_ms
-            if task.pipelines and (not slices or end == len(slices)):
-                self.queue.charge(task, min(cost_ms, _SECOND_MS))
-                self.queue.discard(task)
+            task.is_launched = task.pipelines and (not slices or end == len(slices))
 
     def finished(self, grant: Grant, took_ms: float, now_ms: float) -> None:
         """Report a grant as over, however it ended, after the marks that came during it."""
         del self.running[grant.task]
+        grant.task.is_launched = False
         if not self.running:
             self._gpu_free_ms = -math.inf
         grant.task.cost.tried_ms = now_ms
@@ -172,7 +171,9 @@ class Scheduler:
         """The task with the best claim, if it need not wait for one that is running."""
         for task in self.queue:
             grant = self.running.get(task)
-            if task.is_blocked or (grant and not grant.form.sliced):
+            if task.is_staging:
+                return None
+            if task.is_blocked or task.is_launched or (grant and not grant.form.sliced):
                 continue  # An uncut run cannot make way, so the next one runs beside it.
             if grant or any(self._is_behind(task, other) for other in self.running.values()):
                 return None
@@ -337,6 +338,8 @@ class Scheduler:
         other = grant.task
         if other not in self.queue or task.outranks(other):
             return False  # One that has been cancelled may take long to leave its node.
+        if other.is_launched:
+            return task.priority < other.priority
         return grant.form.sliced or task.priority < other.priority or task.flow == other.flow
 
     def _contends(self, task: Task, other: Task) -> bool:

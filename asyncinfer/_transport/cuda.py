@@ -21,7 +21,7 @@ def load_driver() -> None:
 class Driver:
     """A stream of its own in a device's primary context, which ONNX Runtime uses too.
 
-    Each call leaves the thread's current context as it was, so any thread may call.
+    Other calls leave the thread's current context as it was, so any thread may call.
     """
 
     def __init__(self, index: int) -> None:
@@ -35,6 +35,10 @@ class Driver:
     def close(self) -> None:
         self._call(cu.cuStreamDestroy, self.stream)
         _checked(cu.cuDevicePrimaryCtxRelease(self._device))
+
+    def make_current(self) -> None:
+        """For the calls that ONNX Runtime makes on this thread."""
+        _checked(cu.cuCtxSetCurrent(self._context))
 
     def event(self) -> Any:
         # Without this flag a wait spins a whole core.

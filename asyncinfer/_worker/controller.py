@@ -90,7 +90,8 @@ class Controller:
         )
         place = Workplace(arena, channel.peer_memory)
         waiting = Executors(self._inbox, 1) if device.in_flight > 1 else self._computing[False]
-        lanes = Lanes(self._computing, Executors(self._inbox, 1), waiting)
+        self._staging = Executors(self._inbox, 1)
+        lanes = Lanes(self._computing, self._staging, waiting)
         self._launcher = Launcher(
             scheduler, self._jobs, self._loaders, self._sessions, lanes, place,
             self._counters, self._tracer,
@@ -168,7 +169,7 @@ class Controller:
         scheduler.planning(may_plan, now)
         if self._steering:
             self._steer(self._steering, now)
-        if self._forgotten:
+        if self._forgotten and not self._staging.busy:
             self._forget()
         if now >= self._tick_ms:
             self._tick(now)

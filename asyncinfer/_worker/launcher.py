@@ -58,7 +58,7 @@ class Launcher:
                 continue
             if form is None:
                 run.is_blocked = True
-            elif run.model.device.is_gpu and not run.is_staged:
+            elif run.model.device.is_gpu and run.staged != run.jobs:
                 self._stage(run, now)
             elif (grant := scheduler.grant(run, form, now)) is None:
                 self.is_holding = not self.tickets
@@ -135,23 +135,20 @@ class Launcher:
 
     def _stage(self, run: Run, now: float) -> None:
         def on_staged(values: dict[str, Any] | Exception) -> None:
-            run.is_staging = run.is_blocked = False
+            run.is_staging = run.has_started = False  # A newer input may still take its place.
             if run not in self._jobs.sources:
                 return
             if isinstance(values, Exception):
                 self._jobs.end(run, values)
                 return
-            run.values, run.is_staged = values, True
+            run.values, run.staged = values, [*run.jobs]
             if run.has_pictures:
                 run.compute_ms += now_ms() - now
                 if self._tracer:
                     self._tracer.resized(now, now_ms())
 
-        run.is_blocked = True
-        if not run.is_staging:
-            run.is_staging = run.has_started = True
-            run.started_ms = now
-            self._lanes.staging.launch(functools.partial(stage, run, self._place), on_staged)
+        run.is_staging = run.has_started = True
+        self._lanes.staging.launch(functools.partial(stage, run, self._place), on_staged)
 
     def _start(self, run: Run, grant: Grant) -> bool:
         keeps_feeds = run.wants_plan and self._loaders[run.model.load.model].may_replan(
@@ -163,8 +160,7 @@ class Launcher:
         for other in self.tickets.values():
             if not grant.is_tiny and run.outranks(other.run):
                 other.stop()
-        run.has_started = run.model.has_run = True
-        self.tickets[run] = ticket
+        run.has_started, self.tickets[run] = True, ticket
         self._scheduler.started(grant)
         is_certain = run.model.is_steady and not run.model.is_always_cut
         if grant.is_tiny and is_certain and not grant.form.background:
@@ -223,6 +219,7 @@ class Launcher:
     def _succeed(self, ticket: Ticket, results: Results, now: float) -> None:
         run, feeds = ticket.run, ticket.feeds_for_planner
         run.cost.learn(run.cost_ms / run.laps)
+        run.model.has_state |= bool(run.state)
         if self._tracer:
             self._tracer.copied(ticket.computed_ms, now)
         loader = self._loaders.get(run.model.load.model)

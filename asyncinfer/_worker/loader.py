@@ -232,9 +232,11 @@ class Loader:
         """Start again on the CPU, if the GPU gets the model wrong and nobody asked for that GPU."""
         model = self.model
         mismatch = next(filter(None, (program.plan.mismatch for program in model.programs)), None)
-        if not mismatch or model.has_run or not self._services.config.is_auto:
+        if not mismatch or model.has_state or not self._services.config.is_auto:
             return False
-        model.load = model.load._replace(mismatch=f"{mismatch}, so it runs there", folder=None)
+        model.load = model.load._replace(
+            mismatch=f"{mismatch}, so the model runs on the CPU", folder=None
+        )
         model.device = model.device.for_model(model.load)
         self.open()
         return True

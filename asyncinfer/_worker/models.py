@@ -81,7 +81,8 @@ class LoadedModel:
         self.programs: list[Program] = []
         self.inputs = load.inputs
         self.outputs: list[str] = []
-        self.is_unloaded = self.has_run = self.is_steady = False
+        self.is_unloaded = self.is_steady = self.has_state = False
+        """`has_state`: a stream or a reply may have left tensors on its device."""
         self.is_per_row: bool | None = None
         """Whether each output has a row for each row of input. None until runs have shown it."""
         self._costs: OrderedDict[Shapes, Cost] = OrderedDict()

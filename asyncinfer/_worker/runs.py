@@ -41,8 +41,8 @@ class Run(Task):
     program: Program | None = None
     sessions: Sessions | None = None
     is_priced = has_started = False
-    is_staging = is_staged = False
-    """For a GPU: its inputs are being made ready; and they are."""
+    staged: list[Submit] | None = None
+    """The jobs whose inputs `values` has ready on a GPU."""
     wants_plan = has_asked = False
     """No plan suits it; and one has been asked for with its inputs."""
     verdict: Error | None = None
@@ -94,7 +94,7 @@ class Run(Task):
 
     def rewind(self, arena: Arena) -> None:
         self.values, self.next, self.cost_ms, self.laps = {}, 0, 0.0, 1
-        self.is_priced = self.is_staged = False
+        self.is_priced, self.staged = False, None
         self.use(None)
         while self.assembled:
             tensors.free(self.assembled.popitem()[1], arena)

@@ -85,7 +85,9 @@ class SessionStore:
         sessions = self._all.get(key)
         if sessions is None and key.model.entry and key.model.entry.seeded:
             sessions = self._all.get(key._replace(background=not key.background))
-        return sessions if sessions and sessions.is_ready else None
+        # Those of an earlier entry may be another device's.
+        is_usable = sessions and sessions.is_ready and sessions.entry is key.model.entry
+        return sessions if is_usable else None
 
     def is_preparing(self, model: LoadedModel) -> bool:
         return any(key.model is model and not s.is_ready for key, s in self._all.items())
@@ -136,6 +138,9 @@ class SessionStore:
         source, raw = graph or entry.folder / entry.graph, entry.reason is not None
         try:
             if entry.exists():
+                if device.in_flight > 1:  # Its weights get memory that queued work may still use.
+                    with device.guarded():
+                        device.finish(device.begin())
                 if entry.is_random and not raw:
                     source = with_fresh_seeds(graph or (entry.folder / entry.graph).read_bytes())
                 with fresh_default_seed() if entry.is_random else nullcontext(), device.guarded():

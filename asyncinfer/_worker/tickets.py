@@ -67,9 +67,9 @@ class Ticket:
         """Gives None if slices remain."""
         run, grant = self.run, self.grant
         self.began_ms, index = now_ms(), self._first
-        if not index and not run.values:
+        if not index and (not run.values or run.staged):
             self.is_first = True
-            run.values = run.feeds(self._place.host_memory, self._device)
+            run.values, run.staged = run.feeds(self._place.host_memory, self._device), None
             self.prepared_ms = now_ms()
             if run.has_pictures and grant.form.sliced:
                 return None  # That has used up the time that was granted.
@@ -134,7 +134,7 @@ class GpuTicket(Ticket):
             with self._device.guarded():
                 return self._launch(self._first, self.grant.slices)
 
-        self.began_ms = now_ms()
+        self.began_ms, self.is_first = now_ms(), not self._first
         self._launched.put(attempt(launch_all))
 
     def collect(self) -> Results | None:

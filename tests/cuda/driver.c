@@ -26,6 +26,7 @@ int cuMemGetInfo_v2(size_t *free, size_t *total) { *free = *total = TOTAL_BYTES;
 int cuDevicePrimaryCtxRetain(void **context, int device) { *context = contexts + device; return OK; }
 int cuDevicePrimaryCtxRelease(int device) { return OK; }
 int cuCtxGetCurrent(void **context) { *context = contexts; return OK; }
+int cuCtxSetCurrent(char *context) { *current_device() = context - contexts; return OK; }
 int cuCtxPushCurrent(void *context) { pushed++; return OK; }
 int cuCtxPopCurrent(void **context) { pushed--; return OK; }
 

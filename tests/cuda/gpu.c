@@ -51,6 +51,11 @@ int status(void) {
     return is_lost ? ILLEGAL_ADDRESS : OK;
 }
 
+int *current_device(void) {
+    static __thread int device;
+    return &device;
+}
+
 // Streams.
 
 typedef struct Work {

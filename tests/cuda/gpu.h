@@ -22,6 +22,7 @@ void note(const char *format, ...);
 void require(bool holds, const char *rule);
 bool has_fault(const char *name);
 int status(void);
+int *current_device(void);
 
 void *allocate(size_t size, bool is_pinned);
 void release(void *address);

@@ -16,7 +16,6 @@ typedef struct {
     int multiprocessors, others[54], multiprocessor_threads;
 } Properties;
 
-static __thread int current;
 static __thread Stream *configured;
 
 int cudaGetDeviceProperties(Properties *properties, int device) {
@@ -34,8 +33,8 @@ int cudaDeviceGetAttribute(int *value, int attribute, int device) {
 }
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks) { *blocks = 1; return OK; }
 int cudaGetDeviceCount(int *count) { *count = DEVICES; return OK; }
-int cudaGetDevice(int *device) { *device = current; return OK; }
-int cudaSetDevice(int device) { current = device; return OK; }
+int cudaGetDevice(int *device) { *device = *current_device(); return OK; }
+int cudaSetDevice(int device) { *current_device() = device; return OK; }
 int cudaDriverGetVersion(int *version) { *version = VERSION; return OK; }
 int cudaRuntimeGetVersion(int *version) { *version = VERSION; return OK; }
 int cudaMemGetInfo(size_t *free, size_t *total) { *free = *total = TOTAL_BYTES; return OK; }
@@ -45,7 +44,7 @@ const char *cudaGetErrorName(int error) { return "cudaErrorIllegalAddress"; }
 const char *cudaGetErrorString(int error) { return "an illegal memory access was encountered"; }
 
 int cudaMalloc(void **address, size_t size) {
-    note("cudaMalloc on %d", current);
+    note("cudaMalloc on %d", *current_device());
     *address = allocate(size, false);
     return status();
 }
@@ -62,7 +61,7 @@ static const char *way(void *target, void *source) {
     return !is_on_device(source) ? "upload" : is_on_device(target) ? "device" : "download";
 }
 int cudaMemcpy(void *target, void *source, size_t size, int kind) {
-    note("cudaMemcpy %s", way(target, source));
+    note("cudaMemcpy %s on %d", way(target, source), *current_device());
     memmove(bytes_at(target), bytes_at(source), size);  // It waits for no stream of ours.
     return status();
 }
@@ -91,7 +90,7 @@ int __cudaPushCallConfiguration(Dimensions grid, Dimensions block, size_t shared
     return OK;
 }
 int __cudaPopCallConfiguration(Dimensions *grid, Dimensions *block, size_t *shared, Stream **stream) { return OK; }
-int __cudaGetKernel(void **kernel) { *kernel = &current; return OK; }
+int __cudaGetKernel(void **kernel) { *kernel = &configured; return OK; }
 int __cudaLaunchKernel(void) { launch(configured); return OK; }
 void *__cudaRegisterFatBinary(void) { static void *module; return &module; }
 void __cudaRegisterFatBinaryEnd(void) {}
