@@ -46,7 +46,7 @@ def the_detector(folder):
 def command(*arguments):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         _cli.main([*map(str, arguments), "--json"])
-    return json.loads(printed.getvalue())
+    return json.loads(printed.getvalue() or sys.exit(1))
 
 
 def doctor(_):

@@ -3,7 +3,8 @@
     python bench/quantize.py MODEL [options of `asyncinfer bench`, to run that too]
 
 Pictures are crops of scikit-image's photographs (pip install scikit-image), and the fresh ones are
-of other photographs. Texts are passages of Python's own manual.
+of other photographs. Texts are passages of Python's own manual. For detr-resnet-50, copy the files that
+examples/detect.py exports into bench/models.
 """
 
 import json

@@ -38,9 +38,8 @@ class Forms:
             facts.costs_ms = [0.05 if "asyncinfer:" in n.output[0] else 1.0 for n in graph.nodes]
             return facts
 
-        cutter = planner.Planner(
-            self._cache, self._entry, slice_ms, 500, self._bench, lambda *_: None
-        )
+        load = load_of("")._replace(slice_ms=slice_ms)
+        cutter = planner.Planner(self._cache, self._entry, load, 500, self._bench, lambda *_: None)
         with mock.patch.object(planner, "survey", dictated):
             return cutter.plan(feeds, 10.0)
 

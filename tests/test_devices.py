@@ -10,14 +10,12 @@ import pytest
 import asyncinfer
 from asyncinfer._bench.network import detector
 from asyncinfer._devices.other import OtherProvider
-from asyncinfer._planning.cache import Cache
 from asyncinfer._planning.optimise import optimise
 from asyncinfer._planning.planner import Planner
 from asyncinfer._planning.survey import Bench
-from asyncinfer._vocabulary.messages import Configure, Load
-from asyncinfer._vocabulary.settings import DEFAULTS
 
 from .decoders import appending, concatenating, plain_loop, prompt
+from .forms import cache_in, load_of
 from .helpers import RECURRENT, ROOT, SLICING, beside_frames, chain, floats, plain, python
 from .needs import LAVAPIPE
 from .test_models import CASES
@@ -148,14 +146,12 @@ def test_a_software_adapter_behind_a_listed_gpu_is_known_by_its_speed(lavapipe):
     assert python(script) == "True\n"
 
 
+@pytest.mark.filterwarnings("ignore:Duplicate provider")
 def test_a_provider_that_compiles_is_cut_first_and_told_each_inputs_rank(tmp_path):
     """The CPU's own provider plays one, since no other is in every build."""
     (path := tmp_path / "m.onnx").write_bytes(detector(64, 64))
-    config = Configure(
-        "cpu", {}, 1, None, None, str(tmp_path), 1 << 30, 10, str(tmp_path / "s"), False, 0, None
-    )
-    load, device = Load(1, str(path), "m", 0, None, None, DEFAULTS, False), OtherProvider("cpu", {})
-    entry = (cache := Cache(config, device.hardware)).open(optimise(load, device, cache))
+    load, device = load_of(path)._replace(slice_ms=0), OtherProvider("cpu", {})
+    entry = (cache := cache_in(tmp_path)).open(optimise(load, device, cache))
     planner = Planner(cache, entry, load, 999, Bench(device, entry.folder, 1), lambda *_: None)
     ((plan, graphs),) = planner.plan(None, None)
     operators = {name for part in plan.slices for name in part.operators}

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import asyncinfer
+from asyncinfer._devices.device import Cpu
 from asyncinfer._planning.cache import StoredPlan
 from asyncinfer._vocabulary.messages import Load
 from asyncinfer._vocabulary.plan import Plan
@@ -39,7 +40,7 @@ def planned(*costs_ms, **shapes):
 
 
 def model_with(*programs):
-    model = LoadedModel(Load(*[None] * len(Load._fields)))
+    model = LoadedModel(Load(*[None] * len(Load._fields)), Cpu({}))
     for program in programs:
         model.adopt([program])
     return model

@@ -20,6 +20,7 @@ from .._bench.layers import Layers
 from .._bench.scene import LOADS, SIZE, Renderer, Scene
 from .._bench.strategies import Strategy
 from .._bench.subject import Subject, of_mixed_shapes
+from .._devices import open_device
 from .._devices.device import explain
 from .._transport import system
 from .._vocabulary.decoder import Decoder
@@ -78,6 +79,8 @@ class _Benchmark:
         usual = _USUAL_SCENES[: 2 if self._decoder or arguments.variant else None]
         self._scenes = arguments.scenes or [*usual, *["gpu-bound"] * (plan.device != "cpu")]
         self._period_ms = 1000 / arguments.fps
+        # Before GL, whose libraries can keep a Vulkan driver from loading for the rivals.
+        self._device = open_device(plan.device, {})
         self._context = self._open_context()
         self._renderer = Renderer(self._context) if self._context else None
 

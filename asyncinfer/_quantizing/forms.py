@@ -24,7 +24,7 @@ _LINKS = frozenset({
 _WEIGHTS = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
 
 
-class Form(NamedTuple):
+class Scheme(NamedTuple):
     """Static ranges are fixed by calibration, and dynamic ones found in each run."""
 
     name: str
@@ -37,9 +37,9 @@ class Form(NamedTuple):
         return node.op_type in self.static or (node.op_type in self.dynamic and is_plain)
 
 
-STATIC = Form("static", (CONVOLUTION, *PRODUCTS), ())
-DYNAMIC = Form("dynamic", (), PRODUCTS)
-MIXED = Form("static convolutions, dynamic products", (CONVOLUTION,), PRODUCTS)
+STATIC = Scheme("static", (CONVOLUTION, *PRODUCTS), ())
+DYNAMIC = Scheme("dynamic", (), PRODUCTS)
+MIXED = Scheme("static convolutions, dynamic products", (CONVOLUTION,), PRODUCTS)
 
 
 class _Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
@@ -51,7 +51,7 @@ class _Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
 
 
 def quantised(
-    source: FloatModel, form: Form, names: Collection[str], samples: Sequence[Feeds]
+    source: FloatModel, form: Scheme, names: Collection[str], samples: Sequence[Feeds]
 ) -> onnx.ModelProto:
     """The first static one calibrates on `samples`, and the others reuse its ranges."""
     static, dynamic = (

@@ -14,7 +14,7 @@ import onnx
 from .._devices.device import explain
 from .._vocabulary.errors import InputError, ModelError
 from .floats import CONVOLUTION, FloatModel
-from .forms import DYNAMIC, MIXED, STATIC, Form, quantised
+from .forms import DYNAMIC, MIXED, STATIC, Scheme, quantised
 from .harm import Switchboard
 from .measuring import Feeds, OutputError, compare, speed_up
 
@@ -106,7 +106,7 @@ class Search:
                     least_work = max(least_work, best.work)
             yield best
 
-    def _best_of(self, form: Form, least_work: float) -> Attempt:
+    def _best_of(self, form: Scheme, least_work: float) -> Attempt:
         """With all nodes; or else with as many as bisection finds, from the most harmless on."""
         names = [name for name, node in self._source.candidates.items() if form.takes(node)]
         if (best := self._attempt(form, names)).is_within:
@@ -133,7 +133,7 @@ class Search:
         progress = functools.partial(self._report, "finding the most harmful nodes")
         return self._switchboard.harm(self.calibration, progress)
 
-    def _attempt(self, form: Form, names: list[str]) -> Attempt:
+    def _attempt(self, form: Scheme, names: list[str]) -> Attempt:
         self._report(f"quantising {len(names)} nodes", 0)
         source = self._source
         model = quantised(source, form, names, self.calibration)
