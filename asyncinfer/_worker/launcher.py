@@ -151,9 +151,8 @@ class Launcher:
         self._lanes.staging.launch(functools.partial(stage, run, self._place), on_staged)
 
     def _start(self, run: Run, grant: Grant) -> bool:
-        keeps_feeds = run.wants_plan and self._loaders[run.model.load.model].may_replan(
-            grant.began_ms
-        )
+        loader = self._loaders[run.model.load.model]
+        keeps_feeds = run.wants_plan and loader.may_replan(grant.began_ms)
         outputs = self._jobs.sources[run].outputs(run.model)
         kind = GpuTicket if run.model.device.is_gpu else Ticket
         ticket = kind(run, grant, outputs, self._place, keeps_feeds)
