@@ -1,9 +1,9 @@
 """A thousand damaged models each give a result or a clear error, and the runtime goes on."""
 
 import collections
-import resource
 
 import numpy as np
+import psutil
 import pytest
 
 import asyncinfer
@@ -34,11 +34,12 @@ def damage(source, dice):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.needs("linux")
 def test_damaged_models(tmp_path, seed):
     dice, outcomes = np.random.default_rng(seed), collections.Counter()
     with asyncinfer.Runtime(device="cpu", cache_dir=tmp_path, max_restarts=250) as runtime:
         for number in range(250):
-            worker(runtime).rlimit(resource.RLIMIT_DATA, (4 << 30,) * 2)  # The planner inherits it.
+            worker(runtime).rlimit(psutil.RLIMIT_DATA, (4 << 30,) * 2)  # The planner inherits it.
             source, feeds = ORIGINALS[number % len(ORIGINALS)]
             model = runtime.load(damage(source, dice), slice_ms=0)
             try:

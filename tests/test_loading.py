@@ -60,6 +60,7 @@ def test_a_bad_file_is_named_with_its_cause(load, tmp_path, content, cause):
     assert (model.status.phase, job.state) == ("failed", "failed")
 
 
+@pytest.mark.needs("posix")
 def test_a_folder_or_a_pipe_is_refused_without_being_read(load, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for path in (tmp_path, tmp_path / "pipe"):
@@ -94,6 +95,7 @@ def test_external_weights_are_part_of_the_model(load, tmp_path):
 
 
 @pytest.mark.parametrize("location", ["../w.data", "ABSOLUTE", "..\\w.data", "link"])
+@pytest.mark.needs("posix")
 def test_external_weights_cannot_leave_the_models_folder(load, tmp_path, location):
     model = onnx.load(save_external(tmp_path), load_external_data=False)
     (inner := tmp_path / "inner").mkdir()
@@ -106,6 +108,7 @@ def test_external_weights_cannot_leave_the_models_folder(load, tmp_path, locatio
         load(inner / "m.onnx").wait_ready()
 
 
+@pytest.mark.needs("posix")
 def test_a_download_caches_links_are_followed(load, tmp_path):
     path = save_external(tmp_path / "blobs")
     (snapshot := tmp_path / "snapshot").mkdir()
@@ -175,6 +178,7 @@ def test_the_cache_keeps_to_its_limit(tmp_path):
     assert 100_000 < sum(map(space.size_of, space.location(tmp_path).iterdir())) <= 500_000
 
 
+@pytest.mark.needs("posix")
 def test_a_cache_open_to_others_is_not_used(tmp_path):
     space.location(tmp_path).mkdir()
     space.location(tmp_path).chmod(0o777)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import asyncinfer
 from asyncinfer._worker.trimming import Trimming
@@ -14,6 +15,7 @@ def run(model, megabytes):
     assert job.wait()[-1] == 1
 
 
+@pytest.mark.needs("linux")
 def test_memory_goes_back_after_an_unload_and_after_a_rare_large_job():
     with asyncinfer.Runtime(device="cpu") as runtime:
         kept, unloaded, process = runtime.load(SWELLS), runtime.load(SWELLS), worker(runtime)

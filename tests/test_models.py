@@ -174,6 +174,7 @@ def test_unseeded_draws_are_independent_between_nodes_jobs_forms_and_restarts(op
     assert np.abs(likeness).max() < 0.2
 
 
+@pytest.mark.needs("linux")
 def test_a_weight_that_the_first_and_last_layer_read_is_held_once(shared_runtime, load):
     text = """g (int64[N] i) => (float[N, 1024] y) {
         a = Gather(table, i) b = Sin(a) j = ArgMax<axis = 1, keepdims = 0>(b) y = Gather(table, j) }"""

@@ -1,7 +1,6 @@
 """Plans and costs are estimates. No job waits for one, and a wrong one does not last."""
 
 import math
-import signal
 from contextlib import suppress
 from dataclasses import replace
 
@@ -178,12 +177,12 @@ def test_an_example_gets_a_plan_of_its_own(tmp_path):
             assert runtime.plan.shapes == (("x", example.shape),)
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("fault", ["kill", "suspend"])
 def test_a_planner_that_is_killed_or_stuck_is_replaced(tmp_path, fault):
     with asyncinfer.Runtime(SOURCE, cache_dir=tmp_path, hang_timeout_s=2, slice_ms=0) as runtime:
         ready_without_a_planner(runtime)
         job = runtime.submit(SMALL)
-        until(lambda: planners(runtime))[0].send_signal(fault)
+        getattr(until(lambda: planners(runtime))[0], fault)()
         assert_identical(job.wait(), plain(SOURCE, SMALL))
         assert job.timing.slices == len(runtime.plan.slices) > 1
 

@@ -99,6 +99,7 @@ def test_a_budget_is_spent_by_the_frame():
     assert timing.compute_ms <= 0.5 * frames + 2 * longest_ms
 
 
+@pytest.mark.needs("linux")
 def test_a_run_at_full_speed_that_frames_catch_up_with_starts_again_at_idle_priority():
     with asyncinfer.Runtime(counter(), example=count(1), timeline=True, fps=5) as runtime:
         runtime.wait_ready()
@@ -177,6 +178,7 @@ def test_every_form_has_the_same_threads_and_the_worker_at_most_1024(threads):
 
 
 @pytest.mark.parametrize(("spare", "outcome"), [(600, "slices"), (100, "ulimit -u")])
+@pytest.mark.needs("linux")
 def test_a_low_limit_on_threads_gives_longer_slices_or_an_error(tmp_path, spare, outcome):
     (tmp_path / "m.onnx").write_bytes(many_nodes("Tanh"))
     script = """
@@ -199,6 +201,7 @@ def test_a_low_limit_on_threads_gives_longer_slices_or_an_error(tmp_path, spare,
 
 
 @pytest.mark.parametrize("lends", [False, True])
+@pytest.mark.needs("linux")
 def test_idle_threads_keep_off_the_render_core_while_there_are_frames(lends):
     def idle_masks():
         masks = set()
