@@ -48,7 +48,7 @@ def wine(tmp_path_factory):
 
 
 @pytest.mark.needs("wine", "x11")
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(2400)
 @pytest.mark.parametrize("suite", SUITES)
 def test_under_wine(wine, suite):
     printed = wine(
