@@ -131,8 +131,8 @@ def test_a_lower_limit_holds_even_if_nothing_is_added(tmp_path):
             runtime.load(chain(width=width)).wait_ready()
     before = space.size_of(tmp_path)
     with asyncinfer.Runtime(cache_dir=tmp_path, max_cache_bytes=before // 2):
-        until(lambda: space.size_of(tmp_path) <= before // 2)
-    assert len(list(space.location(tmp_path).iterdir())) == 1
+        until(lambda: len(list(space.location(tmp_path).iterdir())) == 1)
+    assert 0 < space.size_of(tmp_path) <= before // 2
 
 
 def test_models_that_do_not_fit_together_both_go_on_and_leave_nothing_when_unloaded(

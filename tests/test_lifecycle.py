@@ -8,12 +8,14 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import ExitStack
 
 import numpy as np
 import psutil
 import pytest
 
 import asyncinfer
+from asyncinfer._transport import children
 
 from .helpers import (
     FOREVER,
@@ -42,10 +44,10 @@ def test_a_host_that_is_killed_takes_its_worker_and_planner_along(tmp_path):
     command = sys.executable, "-c", HOST, tmp_path / "m.onnx", tmp_path, "SIGKILL", "0"
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as host:
         try:
-            children = until(lambda: len(c := psutil.Process(host.pid).children(True)) > 1 and c)
+            family = until(lambda: len(c := psutil.Process(host.pid).children(True)) > 1 and c)
         finally:
             host.kill()
-    until(lambda: all(map(is_gone, children)))
+    until(lambda: all(map(is_gone, family)))
 
 
 def test_a_killed_worker_fails_its_jobs_and_restarts_from_the_cache(tmp_path):
@@ -69,8 +71,31 @@ def test_a_killed_worker_fails_its_jobs_and_restarts_from_the_cache(tmp_path):
         assert_balanced(runtime)
 
 
+def test_a_worker_whose_socket_outlives_it_is_not_taken_for_hung(monkeypatch):
+    def start_and_keep_socket(module, sock, log):
+        stack.enter_context(sock.dup())
+        return start(module, sock, log)
+
+    start = children.start
+    monkeypatch.setattr(children, "start", start_and_keep_socket)
+    with ExitStack() as stack, asyncinfer.Runtime(counter()) as runtime:
+        runtime.wait_ready()
+        job = runtime.submit(count(FOREVER))
+        worker(runtime).kill()
+        with pytest.raises(asyncinfer.WorkerError, match=KILLED):
+            job.wait()
+        assert_identical(runtime.submit(count(2)).wait(), plain(counter(), count(2)))
+
+
+def impatient_runtime(source):
+    """It finds the model in the cache, since a planner may need longer than that to start."""
+    with asyncinfer.Runtime(source) as runtime:
+        runtime.wait_ready()
+    return asyncinfer.Runtime(source, hang_timeout_s=1.5)
+
+
 def test_a_stopped_worker_is_replaced():
-    with asyncinfer.Runtime(chain(), hang_timeout_s=1.5) as runtime:
+    with impatient_runtime(chain()) as runtime:
         runtime.submit(X).wait()
         with stopped(runtime) as process:
             with pytest.raises(asyncinfer.WorkerError, match=r"no sign of life for 1\.5 s"):
@@ -80,7 +105,7 @@ def test_a_stopped_worker_is_replaced():
 
 
 def test_a_long_job_is_not_a_hang():
-    with asyncinfer.Runtime(counter(), hang_timeout_s=1.5) as runtime:
+    with impatient_runtime(counter()) as runtime:
         runtime.wait_ready()
         with pytest.raises(asyncinfer.UnfinishedError):
             runtime.submit(count(FOREVER)).wait(3)

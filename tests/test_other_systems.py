@@ -41,6 +41,8 @@ def wine(tmp_path_factory):
         "ASYNCINFER_UNDER_WINE": "1",
         "ASYNCINFER_TEST_GL": "window",
         "PYTHONPATH": f"Z:{ROOT}",
+        # Without bytecode, every worker and planner would compile numpy and onnx anew.
+        "PYTHONDONTWRITEBYTECODE": "",
     }
     wine("winecfg", "-v", "win10")
     yield wine

@@ -69,12 +69,13 @@ def test_the_mode_follows_the_frames():
         draw_until(runtime, lambda: runtime.statistics().mode == "overlap", keep_busy)
         assert runtime.statistics().period_ms == 100
         is_harmed = True
+        # Other programs can starve the worker into the gaps too, before any frame is late.
+        draw_until(runtime, lambda: runtime.statistics().late_frames >= 2, keep_busy)
         draw_until(runtime, lambda: runtime.statistics().mode == "gaps only", keep_busy)
         job = draw_until(
             runtime, lambda: (j := stream.poll()) and j.timing.slices > 1 and j, keep_busy
         )
         assert_identical(job.result(), plain(SOURCE, X))
-        assert runtime.statistics().late_frames >= 2
         is_harmed = False
         draw_until(runtime, lambda: runtime.statistics().mode == "overlap", keep_busy)
         until(lambda: runtime.statistics().mode == "no frames")

@@ -136,21 +136,25 @@ class Device:
         """Sleep until the timed runs are over, and give what they cost."""
         return float(now_ms() - began)
 
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
-        """After a failure, wait for what was launched. A GPU that is lost ends the process.
+    def drain(self) -> None:
+        """Wait for all that was launched. A GPU that is lost ends the process.
 
         It would stay lost for as long as the process lives, and the host starts another.
         """
         try:
+            self.finish(self.begin())
+        except Exception as error:
+            cause = " ".join(explain(error).split())[:300]
+            print(f"the GPU was lost: {cause}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """After a failure, `drain`."""
+        try:
             yield
         except Exception:
-            try:
-                self.finish(self.begin())
-            except Exception as error:
-                cause = " ".join(explain(error).split())[:300]
-                print(f"the GPU was lost: {cause}", file=sys.stderr, flush=True)
-                os._exit(1)
+            self.drain()
             raise
 
     def trim(self) -> None:

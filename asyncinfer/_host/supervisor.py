@@ -90,7 +90,7 @@ class Supervisor:
         self.pid, hung = child.pid, False
         try:
             self._maintenance.start()  # Only now is there a worker to remove the files it writes.
-            hung = self._attend()
+            hung = self._attend(child)
         finally:
             with suppress(OSError):
                 self._connection.channel.socket.shutdown(socket.SHUT_RDWR)
@@ -104,7 +104,7 @@ class Supervisor:
             return f"gave no sign of life for {self._hang_timeout_s:g} s and was killed"
         return system.describe_exit(status)
 
-    def _attend(self) -> bool:
+    def _attend(self, child: subprocess.Popen[bytes]) -> bool:
         """Serve the connection until it ends, and say whether that was for a hang."""
         connection = self._connection
         channel, bell, cells = connection.channel, connection.bell, connection.counters.cells
@@ -136,6 +136,8 @@ class Supervisor:
                     silent_s += min(passed_s, 2 * _IDLE_TICK_S)
                     if cells[counters.HEARTBEAT] != beat:
                         beat, silent_s = cells[counters.HEARTBEAT], 0.0
+                    elif not channel.mail and child.poll() is not None:
+                        break  # Its socket outlives it, as in a process that it has started.
                     patience = _START_PATIENCE if beat == first_beat else 1
                     if silent_s > self._hang_timeout_s * patience:
                         return True

@@ -226,7 +226,7 @@ class Controller:
                 case messages.EndStream(stream):
                     jobs.end_stream(stream)
                 case messages.DropCache(job):
-                    jobs.replies.pop(job, None)
+                    jobs.drop_cache(job)
                 case messages.Load(model=number) if number not in loaders:
                     loaders[number] = Loader(LoadedModel(message, self.device), self)
                     loaders[number].open()

@@ -34,12 +34,12 @@ class Jobs:
         self.ended = self._last_job = 0
         self.gap_wait_ms = 0.0
         """Time that jobs have been held back for frames, ever."""
-        self.replies: dict[int, ReplySource] = {}
-        """Those whose cache another reply may go on from."""
         self._channel, self._arena, self._scheduler, self._abort = channel, arena, scheduler, abort
         self._runs: dict[int, Run] = {}
         self._streams: dict[int, StreamSource] = {}
         self._batches: dict[Any, Batch] = {}
+        self._replies: dict[int, ReplySource] = {}
+        """Those whose cache another reply may go on from."""
 
     def submit(self, job: Submit, model: LoadedModel | None) -> None:
         if job.job <= self._last_job:
@@ -50,9 +50,9 @@ class Jobs:
         elif job.in_stream:
             self._push(job, job.in_stream, model)
         elif job.generate:
-            earlier = self.replies.get(job.generate.follows)
+            earlier = self._replies.get(job.generate.follows)
             past = earlier.past if earlier else History()
-            reply = self.replies[job.job] = ReplySource(model, job, past, self._channel.post)
+            reply = self._replies[job.job] = ReplySource(model, job, past, self._channel.post)
             self._admit(reply.start(), reply)
         elif (key := Batch.key(model, job)) is None:
             self._admit(Run(model, job), _SINGLE)
@@ -71,6 +71,9 @@ class Jobs:
         if stream := self._streams.pop(number, None):
             self._drop_waiting(stream, _CANCELLED)
 
+    def drop_cache(self, job: int) -> None:
+        self._replies.pop(job, None)
+
     def cancel(self, job: int) -> None:
         if run := self._runs.get(job):
             run.cancelled.add(job)
@@ -84,7 +87,7 @@ class Jobs:
         for number, stream in list(self._streams.items()):
             if stream.model is model:
                 self._drop_waiting(self._streams.pop(number), error)
-        self.replies = {job: r for job, r in self.replies.items() if r.model is not model}
+        self._replies = {job: r for job, r in self._replies.items() if r.model is not model}
         for run in list(self.runs_of(model)):
             self.withdraw(run, error)
 

@@ -71,10 +71,8 @@ class Run(Task):
         model, feeds = self.model, (packed for job in self.jobs for packed in job.feeds.values())
         self.has_pictures = any(type(packed.data) is Tiles for packed in feeds)
         self.cost = model.cost(self.shapes)
-        self.pipelines, must_slice = (
-            model.device.in_flight > 1,
-            self.must_slice or model.is_always_cut,
-        )
+        self.pipelines = model.device.in_flight > 1
+        must_slice = self.must_slice or model.is_always_cut
         if self.cost.most_ms <= self.slice_ms and model.programs and not must_slice:
             self.program, self.wants_plan = None, False  # It is a slice as it is.
         else:

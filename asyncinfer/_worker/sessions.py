@@ -139,8 +139,7 @@ class SessionStore:
         try:
             if entry.exists():
                 if device.in_flight > 1:  # Its weights get memory that queued work may still use.
-                    with device.guarded():
-                        device.finish(device.begin())
+                    device.drain()
                 if entry.is_random and not raw:
                     source = with_fresh_seeds(graph or (entry.folder / entry.graph).read_bytes())
                 with fresh_default_seed() if entry.is_random else nullcontext(), device.guarded():
