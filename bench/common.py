@@ -1,5 +1,8 @@
 """The models that the suites use, and how they compare things on a noisy machine."""
 
+import contextlib
+import io
+import json
 import os
 import statistics
 import time
@@ -118,8 +121,22 @@ def take_turns(rounds, **contenders):
     return medians, {name: float(np.median(values / first)) for name, values in figures.items()}
 
 
+def bench_report(options, more_rivals):
+    """What `asyncinfer bench --json` prints."""
+    from asyncinfer import _cli
+    from asyncinfer._cli import bench
+
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        bench.run(_cli.parser().parse_args(["bench", "--json", *options]), more_rivals)
+    return json.loads(printed.getvalue())
+
+
 def cell(figure, spec):
     return f"{figure['value']:{spec}} ±{figure['margin']:{spec.lstrip('+')}}"
+
+
+def slowed(figures):
+    return "{slowed_late_frames} of {late_frames}".format(**figures)
 
 
 def heading(*cells):

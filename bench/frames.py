@@ -9,7 +9,7 @@ import sys
 import tempfile
 
 import numpy as np
-from common import cell, heading, inputs, model, row
+from common import cell, heading, inputs, model, row, slowed
 
 RIVALS = "idle process", "idle process, one thread"
 
@@ -30,6 +30,7 @@ heading(
     "scene",
     "late with no inference, %",
     "asyncinfer adds",
+    "its late frames on a slowed core",
     "per second",
     "idle process adds",
     "rate over it",
@@ -50,6 +51,7 @@ for title, (control, *others, ours) in scenes.items():
         f"{name}, {title}",
         f"{control['late_percent']['value']:.1f}",
         cell(ours["added_late"], "+.1f"),
+        slowed(ours),
         ours["per_second"]["value"],
         *(cell(*pair) for pair in cells),
         f"{older_ms:+.0f}",

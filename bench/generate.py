@@ -7,8 +7,6 @@ FOLDER is one that .ci/export-language-models makes. The rival needs one from ge
 and: pip install --no-deps onnxruntime-genai
 """
 
-import contextlib
-import io
 import json
 import sys
 import time
@@ -17,12 +15,11 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from common import cell, heading, row, take_turns, timed_ms
+from common import bench_report, cell, heading, row, slowed, take_turns, timed_ms
 
 import asyncinfer
 from asyncinfer._bench.process import IdleProcess
 from asyncinfer._bench.replies import REPLY_TOKENS, Prompted, settle
-from asyncinfer._cli import bench, parser
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,9 +63,7 @@ def genai_rivals(subject):
 
 
 def frames(path, options):
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        bench.run(parser().parse_args(["bench", str(path), "--json", *options]), genai_rivals)
-    report = json.loads(printed.getvalue())
+    report = bench_report([str(path), *options], genai_rivals)
     scenes, verdicts = report.pop("scenes"), report.pop("verdicts")
     print(report)
     columns = {
@@ -86,13 +81,14 @@ def frames(path, options):
         "ours over it",
         "first token, ms",
         "ours sooner",
+        "late frames on a slowed core",
     )
     for title, (_, *strategies) in scenes.items():
         for figures in strategies:
             cells = (
                 cell(figures[key], spec) if figures[key] else "" for key, spec in columns.items()
             )
-            row(title, figures["strategy"], *cells)
+            row(title, figures["strategy"], *cells, slowed(figures))
     print(*(f"{title}: {v['outcome']}, {v['words']}" for title, v in verdicts.items()), sep="\n")
 
 

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from common import FOLDER, cell, heading, model, plain, row, timed_ms
+from common import FOLDER, cell, heading, model, plain, row, slowed, timed_ms
 from PIL import Image
 
 from asyncinfer._bench.subject import Subject
@@ -131,7 +131,14 @@ with tempfile.TemporaryDirectory() as folder:
             )
     if options:
         report = command("bench", model(name), "--variant", target, "--example", example, *options)
-        heading("scene", "strategy", "adds late", "per second", "asyncinfer * over it")
+        heading(
+            "scene",
+            "strategy",
+            "adds late",
+            "on a slowed core",
+            "per second",
+            "asyncinfer * over it",
+        )
         for title, (_, *strategies) in report["scenes"].items():
             for figures in strategies:
                 ratio = cell(figures["ratio"], ".2f") if figures["ratio"] else ""
@@ -139,6 +146,7 @@ with tempfile.TemporaryDirectory() as folder:
                     f"{name}, {title}",
                     figures["strategy"],
                     cell(figures["added_late"], "+.1f"),
+                    slowed(figures),
                     figures["per_second"]["value"],
                     ratio,
                 )

@@ -1,8 +1,11 @@
 """The benchmark's arithmetic, on turns that are made up."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from asyncinfer._bench import harness, scene
 from asyncinfer._bench.figures import estimate, judge, summarise
 from asyncinfer._bench.harness import Harness, Rounds, Turn
 from asyncinfer._bench.strategies import Strategy
@@ -73,3 +76,25 @@ def test_a_round_in_which_the_machine_changed_speed_is_run_again(monkeypatch):
     first = ["calibrate", ("n", 0), ("a", 0), ("b", 0), ("n", 0)]
     assert calls == [*first, *second, "calibrate", ("n", 1), *second]
     assert (found.repeated, len(found.turns["a"])) == (1, 2)
+
+
+def test_a_frame_that_waits_is_told_from_one_on_a_slowed_core(monkeypatch):
+    def think(steps):
+        waits_ms, slowness = next(hitches, (0, 1))
+        clocks["thread"] += steps / 1000 * slowness
+        sleep((waits_ms + steps / 1000 * slowness) / 1000)
+
+    def sleep(seconds):
+        clocks["wall"] += 1000 * seconds
+
+    clocks, hitches = {"wall": 0, "thread": 0}, iter([])
+    for module in (harness, scene):
+        monkeypatch.setattr(module, "now_ms", lambda: clocks["wall"])
+        monkeypatch.setattr(module, "time", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(scene, "system", SimpleNamespace(running_ms=lambda: clocks["thread"]))
+    monkeypatch.setattr(scene, "_think", think)
+    logic = scene.Scene("logic", 20, None)
+    hitches = iter([(0, 1), (15, 1), (0, 1.5), (0, 2), (0, 2)])
+    turn = Harness(20, 0.5).take_turn(logic, Strategy(), 0)
+    assert turn.late[:6] == [False, True, False, True, True, False]
+    assert (sum(turn.late), turn.slowed_late) == (3, 2)

@@ -35,6 +35,8 @@ class Figures:
     late_percent: Estimate
     added_late: Estimate
     """In points, over no inference in the same rounds."""
+    late_frames: int
+    slowed_late_frames: int
     work_ms: Estimate
     added_work_ms: Estimate
     p99_ms: Estimate
@@ -115,6 +117,8 @@ def _figures(name: str, turns: list[Turn], control: list[Turn], ours: list[Turn]
         strategy=name,
         late_percent=_late(turns, None),
         added_late=_late(turns, control),
+        late_frames=sum(sum(turn.late) for turn in turns),
+        slowed_late_frames=sum(turn.slowed_late for turn in turns),
         work_ms=estimate(work_ms),
         added_work_ms=estimate(work_ms - [np.mean(turn.work_ms) for turn in control]),
         p99_ms=estimate([np.percentile(turn.work_ms, 99) for turn in turns]),

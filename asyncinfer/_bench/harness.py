@@ -16,7 +16,7 @@ from .._vocabulary import now_ms
 from .scene import Scene
 from .strategies import Strategy
 
-_DRIFT = 0.07
+_DRIFT, _SLOWED = 0.07, 1.25
 _REPEATS = 0.3
 """The most rounds that are run again, as a share of those asked for. It bounds the run's time."""
 
@@ -26,6 +26,8 @@ class Turn:
     work_ms: list[float] = field(default_factory=list)
     """For each frame, from when it could begin until it was drawn."""
     late: list[bool] = field(default_factory=list)
+    slowed_late: int = 0
+    """Late frames in which the core itself was slow: the same logic took more processor time."""
     host_ms: list[float] = field(default_factory=list)
     ages_ms: list[float] = field(default_factory=list)
     per_second: float = 0.0
@@ -86,7 +88,7 @@ class Harness:
             woke_ms = now_ms()
             strategy.begin_frame()
             opened_ms = now_ms()
-            scene.update_and_draw(frame)
+            slowness = scene.update_and_draw(frame)
             drawn_ms = now_ms()
             strategy.end_frame()
             host_ms = opened_ms - woke_ms + now_ms() - drawn_ms
@@ -98,6 +100,7 @@ class Harness:
             ):
                 turn.work_ms.append(work_ms)
                 turn.late.append(following_ms - due_ms > 1.5 * period_ms)
+                turn.slowed_late += turn.late[-1] and slowness > _SLOWED
                 turn.host_ms.append(host_ms)
             due_ms = following_ms
             if due_ms >= until_ms - period_ms / 2 or (strategy.is_reply and turn.late):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any, NamedTuple
 
+from .._transport import system
 from .._vocabulary import now_ms
 from .context import Context
 
@@ -153,10 +154,14 @@ class Scene:
             self._usual_ms * scale / ms for ms, scale in zip(work_ms, scales, strict=False)
         )
 
-    def update_and_draw(self, frame: Frame) -> None:
+    def update_and_draw(self, frame: Frame) -> float:
+        """Gives the processor time that the logic took, as a multiple of what it should."""
+        began_ms = system.running_ms()
         _think(int(self._steps * frame.scale))
+        took_ms = system.running_ms() - began_ms
         if self._renderer:
             self._renderer.draw(int(self._balls * frame.scale), frame.number / 60)
+        return took_ms / (self._load.logic * self._period_ms * frame.scale)
 
     def present(self) -> None:
         if self._renderer:
