@@ -63,7 +63,7 @@ def print_table(setting: dict[str, Any], results: dict[str, Rounds]) -> None:
     cost = "" if count else ": {whole_ms} ms whole, {slices} slices"
     heading = "{model} on {device}" + cost + ". {fps:g} Hz; {renderer}; {machine}."
     out.print(heading.format(**setting))
-    out.print(table)
+    Console(markup=False, highlight=False, width=200).print(table)  # So no figure is cut short.
     out.print(
         f"Means of {setting['rounds']} rounds, with 95% intervals; --seconds narrows them. "
         f"{sum(rounds.repeated for rounds in results.values())} more were set aside because the "
@@ -72,7 +72,8 @@ def print_table(setting: dict[str, Any], results: dict[str, Rounds]) -> None:
     verdicts = verdicts_of(results)
     out.print("asyncinfer against the fastest rival that is as steady, or else the steadiest:")
     for title, verdict in verdicts.items():
-        out.print(f"  {title}: {verdict.outcome}. {verdict.words}.")
+        note = " (not counted below)" * title.endswith(ACROSS)
+        out.print(f"  {title}{note}: {verdict.outcome}. {verdict.words}.")
     counts = Counter(
         verdict.outcome for title, verdict in verdicts.items() if not title.endswith(ACROSS)
     )

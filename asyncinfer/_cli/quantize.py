@@ -50,7 +50,7 @@ def _why_not(attempts: list[Attempt], max_error: float) -> str:
         if attempt.speed_up:
             speed = f"only {attempt.speed_up:.2f} times as fast here"
             return f"{attempt.form} is within the bound with {nodes}, but {speed}"
-        reach = f"{worst.error:.1%}, and perhaps {worst.error + worst.margin:.1%},"
+        reach = f"{worst.error:.1%}, and perhaps {worst.reach:.1%},"
         return f"{attempt.form} is {reach} off in {worst.name!r} with only {nodes}"
 
     could_gain = any(a.speed_up is None or (a.float_nodes and a.speed_up > 1) for a in attempts)
@@ -66,7 +66,7 @@ def _as_text(best: Attempt, count: int, target: Path) -> str:
         agreement = "" if output.agreement is None else f"{output.agreement:.1%}"
         lines.append(f"{output.name:{width}}  {error:>12}  {output.worst:12.1%}  {agreement:>14}")
     lines += [
-        f"Measured on {count} samples that calibration did not see.",
+        f"Measured on {count} samples that calibration did not see, or on all if that is worse.",
         f"Wrote '{target}': {best.form}, with {best.nodes} nodes in int8 and "
         f"{len(best.float_nodes)} in float.",
         f"It is {best.speed_up:.2f} times as fast on this machine, where the original takes "

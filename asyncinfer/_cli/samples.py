@@ -1,6 +1,7 @@
 """The samples for `asyncinfer quantize`: an .npz file, or a folder of images."""
 
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from .._transport.memory import Arena
 from .loading import console, read_arrays
 
 PICTURE_OPTIONS = "fit", "scale", "mean", "std", "pad", "channels", "size", "layout"
+_NO_PICTURES = "BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"
+"""Pillow recognises these, but cannot decode them alone."""
 
 
 def read_samples(arguments: Namespace, specs: tuple[TensorSpec, ...]) -> list[dict[str, Any]]:
@@ -69,12 +72,27 @@ def _rows(path: Path, specs: tuple[TensorSpec, ...]) -> Iterator[tuple[str, dict
 def _pictures(folder: Path, options: dict[str, Any]) -> Iterator[tuple[str, Picture]]:
     if not {"fit", "scale"} <= options.keys():
         raise UsageError("images need --fit and --scale, as in --fit letterbox --scale 1/255")
-    readable = {end for end, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    for path in sorted(folder.rglob("*")):
-        if path.suffix.lower() in readable and not path.name.startswith(".") and path.is_file():
+    kinds = Image.registered_extensions().items()
+    readable = {end for end, kind in kinds if kind in Image.OPEN and kind not in _NO_PICTURES}
+    paths = [path for path in _files(folder, set()) if not path.name.startswith(".")]
+    if others := Counter(p.suffix or p.name for p in paths if p.suffix.lower() not in readable):
+        counts = ", ".join(f"{count} {end}" for end, count in others.most_common(8))
+        console.print(f"Leaving out files that Pillow does not read as images: {counts}.")
+    for path in paths:
+        if path.suffix.lower() in readable:
             try:
                 with Image.open(path) as image:
                     picture = Picture(ImageOps.exif_transpose(image), **options)
             except (OSError, InputError, Image.DecompressionBombError) as error:
                 raise InputError(f"cannot read '{path}': {error}") from None
             yield f"'{path}'", picture
+
+
+def _files(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Through links too, which may lead in a circle."""
+    seen.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in seen:
+            yield from _files(path, seen)

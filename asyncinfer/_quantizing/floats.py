@@ -1,6 +1,5 @@
 """The float model, made ready to quantise, and the nodes of it that are worth quantising."""
 
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +91,7 @@ class FloatModel:
         )
         Cpu({}).create(model.SerializeToString(), options)
         model = onnx.load(self.path)
-        for number, node in zip(itertools.count(), model.graph.node):
+        for number, node in enumerate(model.graph.node):
             node.name = f"{node.name or node.op_type}#{number}#"
         onnx.save(model, self.path)
         return model

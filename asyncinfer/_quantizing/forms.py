@@ -54,9 +54,8 @@ def quantised(
     source: FloatModel, form: Scheme, names: Collection[str], samples: Sequence[Feeds]
 ) -> onnx.ModelProto:
     """The first static one calibrates on `samples`, and the others reuse its ranges."""
-    static, dynamic = (
-        [name for name in names if source.candidates[name].op_type in kinds] for kinds in form[1:]
-    )
+    static = [name for name in names if source.candidates[name].op_type in form.static]
+    dynamic = [name for name in names if source.candidates[name].op_type in form.dynamic]
     path, target = source.path, source.folder / "quantised.onnx"
     with _quietly():
         if static:

@@ -37,6 +37,10 @@ class OutputError:
     agreement: float | None
     """How often the top class is the same, for an output that looks like classes' scores."""
 
+    @property
+    def reach(self) -> float:
+        return self.error + self.margin
+
 
 def margin_of(values: NDArray[Any]) -> float:
     """Half the width of the 95% interval of their mean."""

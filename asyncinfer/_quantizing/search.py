@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from .forms import DYNAMIC, MIXED, STATIC, Scheme, quantised
 from .harm import Switchboard
 from .measuring import Feeds, OutputError, compare, speed_up
 
-LEAST_SAMPLES = 8
+LEAST_SAMPLES = _RUNS = 8
 LEAST_SPEED_UP = 1.1
 _NEGLIGIBLE = 0.05
 """Of the work. Less than this is worth no other form."""
@@ -43,7 +43,7 @@ class Attempt:
 
     @property
     def worst(self) -> OutputError:
-        return max(self.outputs, key=lambda output: output.error + output.margin)
+        return max(self.outputs, key=lambda output: output.reach)
 
 
 class Search:
@@ -55,7 +55,7 @@ class Search:
         self._source, self._max_error, self._report = source, max_error, report
         # Samples may be sorted by kind, and neighbours alike, as in a film. So runs take turns.
         self.calibration, self.held_out = (
-            [s for i, s in enumerate(samples) if i * LEAST_SAMPLES // len(samples) % 2 == half]
+            [s for i, s in enumerate(samples) if i * _RUNS // len(samples) % 2 == half]
             for half in (0, 1)
         )
         self._names = [spec.name for spec in source.signature.outputs]
@@ -120,7 +120,7 @@ class Search:
                 attempt = self._attempt(form, names[:middle])
                 good, bad = (middle, bad) if attempt.is_within else (good, middle)
                 best = attempt if attempt.is_within or not best.is_within else best
-            has_room = best.worst.error + best.worst.margin < _ROOM * self._max_error
+            has_room = best.worst.reach < _ROOM * self._max_error
             if bad >= len(names) or not (has_room or (not good and bad == 1)):
                 break
             # With so much room left, the next node was ranked wrongly. Those behind it may do.
@@ -137,10 +137,8 @@ class Search:
         self._report(f"quantising {len(names)} nodes", 0)
         source = self._source
         model = quantised(source, form, names, self.calibration)
-        outputs, work = (
-            self._errors(source.open(model)),
-            math.fsum(map(self._work.__getitem__, names)),
-        )
+        outputs = self._errors(source.open(model))
+        work = math.fsum(self._work[name] for name in names)
         spared = [name.rsplit("#", 2)[0] for name in source.candidates if name not in names]
         attempt = Attempt(form.name, len(names), spared, work, outputs, self._are_within(outputs))
         attempt.model = model
@@ -152,12 +150,20 @@ class Search:
         return attempt
 
     def _answers(self, session: Any) -> list[tuple[Any, ...]]:
-        """By output, and then by sample."""
-        return list(zip(*(session.run(self._names, feeds) for feeds in self.held_out), strict=True))
+        """By output, and then by sample, with those that are held out first."""
+        samples = self.held_out + self.calibration
+        return list(zip(*(session.run(self._names, feeds) for feeds in samples), strict=True))
 
     def _errors(self, session: Any) -> list[OutputError]:
         with np.errstate(all="ignore"):
-            return list(map(compare, self._names, self._expected, self._answers(session)))
+            return list(map(self._error, self._names, self._expected, self._answers(session)))
+
+    def _error(self, name: str, expected: Sequence[Any], actual: Sequence[Any]) -> OutputError:
+        """The samples that calibrate can only flatter, so they count where they make it worse."""
+        count = len(self.held_out)
+        unseen = compare(name, expected[:count], actual[:count])
+        overall = compare(name, expected, actual)
+        return replace(max(unseen, overall, key=lambda found: found.reach), worst=overall.worst)
 
     def _are_within(self, outputs: list[OutputError]) -> bool:
-        return all(output.error + output.margin <= self._max_error for output in outputs)
+        return all(output.reach <= self._max_error for output in outputs)
