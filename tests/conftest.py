@@ -1,11 +1,13 @@
 import os
 import re
+import textwrap
 
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import asyncinfer
+from asyncinfer._transport.children import ROLE
 
 from .helpers import SLICING
 from .needs import missing
@@ -68,6 +70,31 @@ def load(shared_runtime):
     yield load
     for model in loaded:
         model.unload()
+
+
+@pytest.fixture
+def patch_children(tmp_path_factory, monkeypatch):
+    """Have each worker or planner that starts from now on run some code first."""
+
+    def patch_children(module, code):
+        with (folder / "sitecustomize.py").open("a") as file:
+            file.write(f"import os\nif os.environ.get({ROLE!r}) == 'asyncinfer.{module}':\n")
+            file.write(textwrap.indent(textwrap.dedent(code), "    ") + "\n")
+
+    monkeypatch.syspath_prepend(folder := tmp_path_factory.mktemp("patches"))
+    return patch_children
+
+
+@pytest.fixture
+def never_starved(patch_children):
+    """Other tests may take every core, which would send workers into the gaps."""
+    patch_children("_worker", "import asyncinfer._worker.controller as c; c._STARVED_CORES = 0")
+
+
+@pytest.fixture
+def frames_never_stop(patch_children):
+    """A stall of this process would pass for their end, which lifts every limit."""
+    patch_children("_worker", "import asyncinfer._scheduling.frames as f; f.STOPPED_MS = 1e9")
 
 
 @pytest.fixture(params=["trio", "asyncio"])

@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -88,15 +89,17 @@ def test_the_cache_is_never_past_its_limit(tmp_path, limit_mb):
 
     def watch():
         while not is_over.wait(0.001):
-            files = {}  # By inode, since one may be seen both before and after a rename.
-            for folder, _, names in os.walk(tmp_path):
-                for name in names:
-                    try:
-                        status = os.stat(os.path.join(folder, name))
-                    except OSError:
-                        continue
-                    files[status.st_ino] = status.st_size
-            sizes.append(sum(files.values()))
+            # A walk takes time. Only what two of them see was there at one moment.
+            sizes.append(sum(size for _, size in files() & files()))
+
+    def files():
+        found = set()  # By inode, since one may be seen both before and after a rename.
+        for folder, _, names in os.walk(tmp_path):
+            for name in names:
+                with suppress(OSError):
+                    status = os.stat(os.path.join(folder, name))
+                    found.add((status.st_ino, status.st_size))
+        return found
 
     is_over, sizes, limit = threading.Event(), [], limit_mb << 20
     (watcher := threading.Thread(target=watch)).start()

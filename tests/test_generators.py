@@ -88,8 +88,8 @@ def test_integers_of_32_bits(load):
     assert reply.wait() == plain_loop(concatenating("int32"))(prompt(9), 9)
 
 
-def test_a_conversation_goes_on_from_its_cache(shared_runtime, model, greedy):
-    chat = model.generator()
+def test_a_conversation_goes_on_from_its_cache(shared_runtime, load, source, greedy):
+    chat = load(source, slice_ms=1000).generator()
     first = chat.generate(prompt(700), max_tokens=5).wait()
     before = settled_runs(shared_runtime)
     second = chat.generate(prompt(3), max_tokens=5).wait()
@@ -108,7 +108,7 @@ def settled_runs(runtime):
 
 
 def test_forks_share_a_prompt_that_is_still_being_read(shared_runtime, load, source, greedy):
-    system, before = load(source).generator(), settled_runs(shared_runtime)
+    system, before = load(source, slice_ms=1000).generator(), settled_runs(shared_runtime)
     reading = system.generate(prompt(600), max_tokens=0)
     chats = [system.fork() for _ in range(3)]
     system.close()

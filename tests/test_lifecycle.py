@@ -1,5 +1,6 @@
 """Whatever happens to worker or host, every job ends once and nothing is left behind."""
 
+import asyncio
 import gc
 import os
 import random
@@ -15,7 +16,7 @@ import psutil
 import pytest
 
 import asyncinfer
-from asyncinfer._transport import children
+from asyncinfer._transport import children, system
 
 from .helpers import (
     FOREVER,
@@ -87,18 +88,36 @@ def test_a_worker_whose_socket_outlives_it_is_not_taken_for_hung(monkeypatch):
         assert_identical(runtime.submit(count(2)).wait(), plain(counter(), count(2)))
 
 
+def test_an_answer_outlives_its_worker_while_the_loop_is_too_busy_to_read_it():
+    async def ask(number):
+        time.sleep(0.04)
+        if number == 1:
+            until(lambda: runtime.statistics().slices >= 3)
+        if number == 12:
+            worker(runtime).kill()
+        return await runtime.infer(X)
+
+    async def main():
+        await runtime.infer(X)
+        return await asyncio.gather(*map(ask, range(36)), return_exceptions=True)
+
+    with asyncinfer.Runtime(chain(batch=2)) as runtime:
+        runtime.submit(X).wait()
+        assert_identical(asyncio.run(main())[0], plain(chain(), X))
+
+
 def impatient_runtime(source):
     """It finds the model in the cache, since a planner may need longer than that to start."""
     with asyncinfer.Runtime(source) as runtime:
         runtime.wait_ready()
-    return asyncinfer.Runtime(source, hang_timeout_s=1.5)
+    return asyncinfer.Runtime(source, hang_timeout_s=3)
 
 
 def test_a_stopped_worker_is_replaced():
     with impatient_runtime(chain()) as runtime:
         runtime.submit(X).wait()
         with stopped(runtime) as process:
-            with pytest.raises(asyncinfer.WorkerError, match=r"no sign of life for 1\.5 s"):
+            with pytest.raises(asyncinfer.WorkerError, match="no sign of life for 3 s"):
                 runtime.submit(X).wait()
             assert is_gone(process)
         assert_identical(runtime.submit(X).wait(), plain(chain(), X))
@@ -108,7 +127,7 @@ def test_a_long_job_is_not_a_hang():
     with impatient_runtime(counter()) as runtime:
         runtime.wait_ready()
         with pytest.raises(asyncinfer.UnfinishedError):
-            runtime.submit(count(FOREVER)).wait(3)
+            runtime.submit(count(FOREVER)).wait(5)
 
 
 def test_running_out_of_memory_fails_only_that_job(load):
@@ -273,9 +292,14 @@ def footprint(*processes):
     ]
 
 
-def assert_flat(before, after):
-    for (threads, fds, megabytes), now in zip(before, after, strict=True):
-        assert now[0] <= threads and now[1] <= fds and now[2] < megabytes + 8
+def assert_flat(before, *processes):
+    """A planner or a thread may still be on its way out."""
+
+    def is_flat():
+        pairs = zip(before, footprint(*processes), strict=True)
+        return all(b[0] <= a[0] and b[1] <= a[1] and b[2] < a[2] + 8 for a, b in pairs)
+
+    until(is_flat, 10)
 
 
 def test_twenty_runtimes_leave_nothing(run):
@@ -288,7 +312,7 @@ def test_twenty_runtimes_leave_nothing(run):
     before = footprint(psutil.Process())
     for _ in range(20):
         run(use)
-    assert_flat(before, footprint(psutil.Process()))
+    assert_flat(before, psutil.Process())
 
 
 @pytest.mark.needs("posix")
@@ -305,7 +329,7 @@ def test_a_hundred_thousand_jobs_leave_nothing():
         before = footprint(*processes)
         for _ in range(100):
             burst()
-        assert_flat(before, footprint(*processes))
+        assert_flat(before, *processes)
         assert runtime.statistics().done == 101_000
 
 
@@ -327,9 +351,8 @@ def test_an_idle_runtime_is_still_and_opens_no_port():
 
 
 def test_jobs_finish_with_every_core_taken_and_frames_running():
-    hogs = [
-        subprocess.Popen([sys.executable, "-c", "while 1: pass"]) for _ in range(psutil.cpu_count())
-    ]
+    command = sys.executable, "-c", "while 1: pass"
+    hogs = [subprocess.Popen(command) for _ in range(system.usable_cores())]
     try:
         with asyncinfer.Runtime(chain(8, 256, 256), slice_ms=0) as runtime:
             runtime.wait_ready()

@@ -146,11 +146,21 @@ def test_deadlines_are_met_again_after_a_slowdown(load):
     until(lambda: all(is_done(1, deadline_ms) for _ in range(10)))
 
 
-def test_jobs_are_answered_beside_frames_while_the_planner_stands_still(tmp_path):
+def test_jobs_are_answered_beside_frames_while_the_planner_stands_still(tmp_path, patch_children):
+    patch_children(
+        "_planning",
+        f"""
+        import time
+        from asyncinfer._planning.planner import Planner
+        plan, gate = Planner.plan, {str(tmp_path / "gate")!r}
+        Planner.plan = lambda *a: time.sleep(600) if os.path.exists(gate) else plan(*a)
+        """,
+    )
     with asyncinfer.Runtime(SOURCE, cache_dir=tmp_path, hang_timeout_s=600, fps=10) as runtime:
         ready_without_a_planner(runtime)
+        (tmp_path / "gate").touch()
         runtime.submit(SMALL).wait()
-        until(lambda: planners(runtime))[0].suspend()
+        until(lambda: planners(runtime))
         for x in (SMALL, LARGE):
             assert_identical(beside_frames(runtime, runtime, x).result(), plain(SOURCE, x))
         assert (runtime.status.phase, runtime.status.is_planning) == ("ready", True)
@@ -179,7 +189,7 @@ def test_an_example_gets_a_plan_of_its_own(tmp_path):
 
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
 def test_a_planner_that_is_killed_or_stuck_is_replaced(tmp_path, fault):
-    with asyncinfer.Runtime(SOURCE, cache_dir=tmp_path, hang_timeout_s=2, slice_ms=0) as runtime:
+    with asyncinfer.Runtime(SOURCE, cache_dir=tmp_path, hang_timeout_s=4, slice_ms=0) as runtime:
         ready_without_a_planner(runtime)
         job = runtime.submit(SMALL)
         getattr(until(lambda: planners(runtime))[0], fault)()

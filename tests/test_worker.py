@@ -46,7 +46,7 @@ def whole_runs_abandoned(runtime):
     return [span.name for span in runtime.timeline().spans].count("whole model, unfinished")
 
 
-def test_the_mode_follows_the_frames():
+def test_the_mode_follows_the_frames(never_starved):
     """Here a frame is late whenever inference ran during the one before."""
 
     def suffer():
@@ -69,26 +69,25 @@ def test_the_mode_follows_the_frames():
         draw_until(runtime, lambda: runtime.statistics().mode == "overlap", keep_busy)
         assert runtime.statistics().period_ms == 100
         is_harmed = True
-        # Other programs can starve the worker into the gaps too, before any frame is late.
-        draw_until(runtime, lambda: runtime.statistics().late_frames >= 2, keep_busy)
         draw_until(runtime, lambda: runtime.statistics().mode == "gaps only", keep_busy)
         job = draw_until(
             runtime, lambda: (j := stream.poll()) and j.timing.slices > 1 and j, keep_busy
         )
         assert_identical(job.result(), plain(SOURCE, X))
+        assert runtime.statistics().late_frames >= 2
         is_harmed = False
         draw_until(runtime, lambda: runtime.statistics().mode == "overlap", keep_busy)
         until(lambda: runtime.statistics().mode == "no frames")
 
 
-def test_one_model_beside_frames_runs_uncut():
+def test_one_model_beside_frames_runs_uncut(never_starved):
     with asyncinfer.Runtime(SOURCE, fps=5) as runtime:
         runtime.wait_ready()
         assert len(runtime.plan.slices) > 1
         until(lambda: (job := beside_frames(runtime, runtime, X)).timing.slices == 1 and job)
 
 
-def test_a_budget_is_spent_by_the_frame():
+def test_a_budget_is_spent_by_the_frame(frames_never_stop):
     with asyncinfer.Runtime(SOURCE, budget_ms=0.5, fps=5, timeline=True) as runtime:
         runtime.wait_ready()
         job = beside_frames(runtime, runtime, X)
@@ -101,7 +100,7 @@ def test_a_budget_is_spent_by_the_frame():
 
 
 @pytest.mark.needs("linux")
-def test_a_run_at_full_speed_that_frames_catch_up_with_starts_again_at_idle_priority():
+def test_a_run_at_full_speed_that_frames_catch_up_with_starts_again_at_idle_priority(never_starved):
     with asyncinfer.Runtime(counter(), example=count(1), timeline=True, fps=5) as runtime:
         runtime.wait_ready()
         process, job = worker(runtime), runtime.submit(count(FOREVER))
@@ -111,7 +110,7 @@ def test_a_run_at_full_speed_that_frames_catch_up_with_starts_again_at_idle_prio
         assert job.cancel()
 
 
-def test_a_wait_that_timed_out_leaves_its_job_to_the_frames():
+def test_a_wait_that_timed_out_leaves_its_job_to_the_frames(frames_never_stop):
     with asyncinfer.Runtime(SOURCE, slice_ms=0, budget_ms=1e-3, fps=5) as runtime:
         runtime.submit(X).wait()
         with runtime.frame():
@@ -138,6 +137,8 @@ def test_an_urgent_job_does_not_wait_for_an_uncut_run(load):
 def test_cancelling_a_long_node_harms_nothing_else():
     slow = build("""g (int64[1] x, int64[2] s) => (y) {
         e = Expand(x, s) p = MatMul(e, e) y = ReduceMax(p) }""")
+    with asyncinfer.Runtime(device="cpu", threads=1) as runtime:  # A planner needs more patience.
+        runtime.load(slow).wait_ready(), runtime.load(RECURRENT).wait_ready()
     with asyncinfer.Runtime(device="cpu", hang_timeout_s=1.5, threads=1) as runtime:
         model, stream = runtime.load(slow), runtime.load(RECURRENT).stream(state={"next": "h"})
         model.wait_ready(), stream.push(floats(1, 4)).wait()
@@ -203,7 +204,7 @@ def test_a_low_limit_on_threads_gives_longer_slices_or_an_error(tmp_path, spare,
 
 @pytest.mark.parametrize("lends", [False, True])
 @pytest.mark.needs("linux")
-def test_idle_threads_keep_off_the_render_core_while_there_are_frames(lends):
+def test_idle_threads_keep_off_the_render_core_while_there_are_frames(never_starved, lends):
     def idle_masks():
         masks = set()
         for thread in process.threads():

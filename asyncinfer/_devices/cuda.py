@@ -13,7 +13,7 @@ import onnxruntime as ort
 
 from .._vocabulary.errors import DeviceError
 from .._vocabulary.messages import DeviceBuffer
-from .device import Device, explain
+from .device import Device, explain, on_provider
 from .probes import WORKOUT, workout_feeds
 from .stage import DevicePointer, OrtValue, Uploaded
 
@@ -154,8 +154,4 @@ class Cuda(Device):
         }
         providers = [(_PROVIDER, settings), "CPUExecutionProvider"]
         session = ort.InferenceSession(graph, options, providers, enable_fallback=0)
-        if session.get_providers()[0] != _PROVIDER:
-            raise DeviceError(
-                "ONNX Runtime fell back to the CPU, so its CUDA libraries are missing"
-            )
-        return session
+        return on_provider(session, _PROVIDER)

@@ -17,6 +17,7 @@ import psutil
 
 from .._transport import system
 from .._vocabulary import now_ms
+from .._vocabulary.errors import DeviceError
 from .._vocabulary.messages import DeviceBuffer, Load
 from .._vocabulary.settings import DEFAULTS, DETERMINISTIC, LEVEL, LEVELS, Settings
 from .probes import PROBE, PROBE_FEEDS
@@ -221,6 +222,13 @@ class Cpu(Device):
     def create(self, graph: bytes | Path, options: Any) -> Any:
         providers = [("CPUExecutionProvider", self.options)]
         return ort.InferenceSession(graph, options, providers, enable_fallback=0)
+
+
+def on_provider(session: Any, provider: str) -> Any:
+    """Give the session back, unless ORT has quietly left the provider out."""
+    if session.get_providers()[0] != provider:
+        raise DeviceError("ONNX Runtime fell back to the CPU, as it does if libraries are missing")
+    return session
 
 
 def apply(settings: Settings, options: Any) -> None:

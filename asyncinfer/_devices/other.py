@@ -8,11 +8,10 @@ from typing import Any
 import onnxruntime as ort
 
 from .._vocabulary.errors import DeviceError
-from .device import Cpu, Device, explain
+from .device import Cpu, Device, explain, on_provider
 from .probes import WORKOUT, workout_feeds
 
 _SUFFIX = "ExecutionProvider"
-_ALIASES = {"directml": "dml"}
 
 
 class OtherProvider(Device):
@@ -25,12 +24,12 @@ class OtherProvider(Device):
         super().__init__(options)
         offered = {p.removesuffix(_SUFFIX).lower(): p for p in ort.get_available_providers()}
         self.name = name
-        self._provider = offered.get(_ALIASES.get(name, name))
-        if self._provider is None:
+        if name not in offered:
             raise DeviceError(
                 f"device {name!r} is not in this build of ONNX Runtime, which offers "
                 f"{', '.join(offered)}; use 'auto' for the best GPU, or install a build that has it"
             )
+        self._provider = offered[name]
         try:
             if "tensorrt" in name:
                 ort.preload_dlls()
@@ -48,6 +47,4 @@ class OtherProvider(Device):
     def create(self, graph: bytes | Path, options: Any) -> Any:
         providers = [(self._provider, self.options), "CPUExecutionProvider"]
         session = ort.InferenceSession(graph, options, providers, enable_fallback=0)
-        if session.get_providers()[0] != self._provider:
-            raise DeviceError("ONNX Runtime fell back to the CPU")
-        return session
+        return on_provider(session, self._provider)

@@ -9,7 +9,7 @@ import onnxruntime as ort
 
 from .._vocabulary import now_ms
 from .._vocabulary.errors import DeviceError
-from .device import Cpu, Device, explain
+from .device import Cpu, Device, explain, on_provider
 from .probes import PROBE, PROBE_FEEDS, WORKOUT, workout_feeds
 
 _PROVIDER = "WebGpuExecutionProvider"
@@ -60,9 +60,7 @@ class WebGpu(Device):
     def create(self, graph: bytes | Path, options: Any) -> Any:
         options.add_provider_for_devices([self._adapter], self.options)
         session = ort.InferenceSession(graph, options, enable_fallback=0)
-        if session.get_providers()[0] != _PROVIDER:
-            raise DeviceError("ONNX Runtime fell back to the CPU")
-        return session
+        return on_provider(session, _PROVIDER)
 
 
 def _is_emulated(adapter: Any) -> bool:

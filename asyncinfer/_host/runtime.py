@@ -29,8 +29,9 @@ from .timeline import Timeline
 PathOrBytes = str | os.PathLike[str] | bytes
 
 _DEVICE = re.compile(r"cuda:\d+|[a-z]\w*", re.IGNORECASE)
-# Finding it touches the disk, which is allowed on import and not in the constructor.
-_TEMPORARY = tempfile.gettempdir()
+# Finding it touches the disk, which is allowed on import and not in the constructor. A child has
+# no use for it, and one that was killed meanwhile would leave a file behind.
+_TEMPORARY = "" if children.ROLE in os.environ else tempfile.gettempdir()
 
 
 class Runtime:

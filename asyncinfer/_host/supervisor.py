@@ -136,12 +136,20 @@ class Supervisor:
                     silent_s += min(passed_s, 2 * _IDLE_TICK_S)
                     if cells[counters.HEARTBEAT] != beat:
                         beat, silent_s = cells[counters.HEARTBEAT], 0.0
-                    elif not channel.mail and child.poll() is not None:
-                        break  # Its socket outlives it, as in a process that it has started.
+                    elif child.poll() is not None:  # Another process may hold its socket open.
+                        self._hear_the_rest()
+                        break
                     patience = _START_PATIENCE if beat == first_beat else 1
                     if silent_s > self._hang_timeout_s * patience:
                         return True
         return False
+
+    def _hear_the_rest(self) -> None:
+        connection = self._connection
+        with selectors.DefaultSelector() as selector:
+            selector.register(connection.channel.socket, selectors.EVENT_READ)
+            while (connection.channel.mail or selector.select(0)) and connection.read():
+                pass
 
     def _recover(self, cause: str) -> None:
         connection, now_s = self._connection, time.monotonic()

@@ -199,10 +199,8 @@ class Launcher:
                     ticket, Stretch(run.next, 1, began_ms, now, 0.0), is_finished=False
                 )
         run.compute_ms += ticket.took_ms
-        self._cells[counters.HOST_COPIES], device.host_copies = (
-            self._cells[counters.HOST_COPIES] + device.host_copies,
-            0,
-        )
+        copies, device.host_copies = device.host_copies, 0
+        self._cells[counters.HOST_COPIES] += copies
         self._scheduler.finished(ticket.grant, ticket.took_ms, now)
         if isinstance(outcome, list):
             self._succeed(ticket, outcome, now)
