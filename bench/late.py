@@ -26,7 +26,7 @@ def empty_loop(subject):
 
 
 if __name__ == "__main__":
-    heading("scene", "strategy", "late, %", "adds", "late frames on a slowed core", "ours over it")
+    heading("scene", "strategy", "late, %", "adds", "late frames on a slowed core")
     for title, strategies in bench_report(sys.argv[1:], empty_loop)["scenes"].items():
         for figures in strategies:
             row(
@@ -35,5 +35,4 @@ if __name__ == "__main__":
                 cell(figures["late_percent"], ".1f"),
                 cell(figures["added_late"], "+.1f"),
                 slowed(figures),
-                cell(figures["ratio"], ".2f") if figures["ratio"] else "",
             )
