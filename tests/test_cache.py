@@ -83,6 +83,13 @@ def test_a_file_that_changes_as_it_is_optimised_is_not_filed_under_its_old_name(
         assert_identical(plain(device.session(folder / "model.onnx", folder, 1), X), expected)
 
 
+def test_looking_for_a_model_makes_no_folder(tmp_path):
+    """The worker may look while it clears up after a host that was killed."""
+    cache = cache_in(tmp_path)
+    assert cache.find(load_of(save_external(tmp_path / "model"))) is None
+    assert not cache.space.scratch.exists() and not cache.space.cache.exists()
+
+
 @pytest.mark.parametrize("limit_mb", [3, 10, 20])
 def test_the_cache_is_never_past_its_limit(tmp_path, limit_mb):
     """An entry has 8 MB with its packed copy, and its blocks of columns as much again."""

@@ -99,7 +99,7 @@ class Cache:
         else:
             facts = read_file(load.path, load.label, lambda p: (p.stat().st_size, digest(p)))
             pattern, home = f"{self._key(load, *facts)}-*", Path(load.path).parent
-        for root in self.space.roots():
+        for root in self.space.existing_roots():
             for folder in root.glob(pattern):
                 if entry := self._sound(folder, home):
                     return entry

@@ -56,6 +56,10 @@ class Space:
         """Those that can be used, of the user's cache and the runtime's own folder."""
         return filter(_is_usable, (self.cache, self.scratch))
 
+    def existing_roots(self) -> Iterator[Path]:
+        """It makes no folder, which a worker on its way out might have just removed."""
+        return filter(_is_safe, (self.cache, self.scratch))
+
     def places_to_build(self, weights_bytes: int, keep: Path | None = None) -> Iterator[Path]:
         """Roots in which ORT may save so many bytes of weights, the best first."""
         # It may widen half floats, adds a packed copy, and works out constants of any size.
@@ -98,7 +102,7 @@ class Space:
         self.enforce_limit()  # Another program may have taken the same room.
 
     def enforce_limit(self) -> None:
-        if self.cache.is_dir() and system.is_private(self.cache):
+        if _is_safe(self.cache):
             self.evict_for(0)
 
     def evict_for(self, nbytes: int, keep: Path | None = None) -> bool:
@@ -134,4 +138,8 @@ class Space:
 def _is_usable(root: Path) -> bool:
     with suppress(OSError):
         root.mkdir(0o700, parents=True, exist_ok=True)
+    return _is_safe(root)
+
+
+def _is_safe(root: Path) -> bool:
     return os.path.isdir(root) and system.is_private(root)
