@@ -100,7 +100,8 @@ def test_the_next_job_is_launched_before_the_last_has_finished(calls, monkeypatc
         jobs[-1].wait()
         order = [c.text[:6] for c in calls(runtime) if re.match("kernel|cuEventElapsed", c.text)]
     assert order == ["kernel", *["kernel", "cuEven"] * 3, "cuEven"]
-    assert np.median([job.timing.compute_ms for job in jobs]) == pytest.approx(200, abs=50)
+    *others, longest_ms = sorted(job.timing.compute_ms for job in jobs)  # One may meet a stall.
+    assert others == pytest.approx([200] * 3, abs=50) and longest_ms >= 150
 
 
 def test_jobs_in_flight_keep_their_own_numbers_whatever_is_cancelled(calls):
