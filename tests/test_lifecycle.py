@@ -130,6 +130,35 @@ def test_a_long_job_is_not_a_hang():
             runtime.submit(count(FOREVER)).wait(5)
 
 
+def test_a_planner_that_gets_little_of_a_core_is_not_taken_for_stuck(patch_children, tmp_path):
+    """As on a crowded machine, or with the model on a slow disk."""
+    patch_children(
+        "_worker",
+        """
+        from asyncinfer._worker.planner_process import PlannerClient as Client
+        start = Client.__init__
+        Client.__init__ = lambda s, config, *a: start(s, config._replace(hang_timeout_s=3), *a)
+        """,
+    )
+    patch_children(
+        "_planning",
+        """
+        import time
+        import asyncinfer._planning.optimise as module
+        def crawl(*arguments, optimise=module.optimise):
+            for _ in range(16):
+                time.sleep(0.5)
+                until_s = time.thread_time() + 0.01
+                while time.thread_time() < until_s:
+                    pass
+            return optimise(*arguments)
+        module.optimise = crawl
+        """,
+    )
+    with asyncinfer.Runtime(chain(), cache_dir=tmp_path) as runtime:
+        assert_identical(runtime.submit(X).wait(), plain(chain(), X))
+
+
 def test_running_out_of_memory_fails_only_that_job(load):
     model = load(build("g (int64[1] n) => (float[?] y) { y = ConstantOfShape(n) }"))
     with pytest.raises(asyncinfer.InferenceError, match=r"(?i)alloc|memory"):

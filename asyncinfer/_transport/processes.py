@@ -33,6 +33,16 @@ def lower(process: psutil.Process) -> None:
             process.nice(19)
 
 
+def computed_ms(process: psutil.Process) -> float:
+    """A clock that runs while a child computes."""
+    try:
+        if sys.platform == "win32":  # Asked for a whole process's time, Wine gives the caller's.
+            return 1000 * max((t.user_time + t.system_time for t in process.threads()), default=0)
+        return 1000 * sum(process.cpu_times()[:2])
+    except psutil.Error:
+        return 0.0
+
+
 def thread_allowance() -> int:
     """How many threads the worker may have: at most half of what `ulimit -u` leaves the user."""
     if sys.platform != "linux":

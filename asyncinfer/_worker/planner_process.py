@@ -22,6 +22,8 @@ from .executors import Executors, Inbox
 
 _LINGER_MS = 1000.0  # Starting takes half a second, and models tend to be loaded together.
 _STARVED_MS = 2000.0
+_STUCK_SHARE = 0.002
+"""Of a core. A crowded machine or a slow disk leaves more, and watching its parent takes less."""
 _LONGEST_STEP_MS = 600_000.0
 _MOST_PLANNERS = 4
 """All but one are paused, and keep their memory."""
@@ -185,7 +187,8 @@ class PlannerClient:
             self._answered(request, EOFError(f"could not be started ({child})"))
             return
         request.child, request.fault = child, ""
-        request.watched_ms, request.step_ms, request.cpu_ms = 0.0, 0.0, _cpu_ms(child)
+        request.watched_ms = request.step_ms = 0.0
+        request.cpu_ms = processes.computed_ms(child.process)
         if request.is_cancelled:
             child.kill()
         self._executors.launch(converse, functools.partial(self._answered, request))
@@ -213,8 +216,9 @@ class PlannerClient:
         if request.step_ms > _LONGEST_STEP_MS:
             request.fault = f"took over {_LONGEST_STEP_MS / 1000:g} s for one step"
         elif request.watched_ms > timeout_ms:
-            before_ms, request.cpu_ms, request.watched_ms = request.cpu_ms, _cpu_ms(child), 0.0
-            if request.cpu_ms - before_ms < FLOOR * timeout_ms:
+            before_ms, request.cpu_ms = request.cpu_ms, processes.computed_ms(child.process)
+            request.watched_ms, least_share = 0.0, FLOOR if child.is_lowered else _STUCK_SHARE
+            if request.cpu_ms - before_ms < least_share * timeout_ms:
                 request.was_starved |= child.is_lowered
                 stuck = f"gave no sign of life for {timeout_ms / 1000:g} s"
                 request.fault = _STARVED if child.is_lowered else stuck
@@ -233,10 +237,3 @@ class PlannerClient:
 
     def _close(self, child: Child) -> None:
         self._executors.launch(child.close, lambda _: None)
-
-
-def _cpu_ms(child: Child) -> float:
-    try:
-        return 1000 * sum(child.process.cpu_times()[:2])
-    except psutil.Error:
-        return 0.0
