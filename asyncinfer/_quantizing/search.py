@@ -53,23 +53,21 @@ class Search:
         self, source: FloatModel, samples: Sequence[Feeds], max_error: float, report: Report
     ) -> None:
         self._source, self._max_error, self._report = source, max_error, report
-        # Samples may be sorted by kind, and neighbours alike, as in a film. So runs take turns.
-        self.calibration, self.held_out = (
-            [s for i, s in enumerate(samples) if i * _RUNS // len(samples) % 2 == half]
-            for half in (0, 1)
-        )
+        self._samples = samples
+        self.calibration, self.held_out = _halves(samples)
         self._names = [spec.name for spec in source.signature.outputs]
         if odd := [spec for spec in source.signature.outputs if not spec.type.startswith("tensor")]:
             raise ModelError(f"{source.label} gives {odd[0]}, whose error cannot be measured")
         report("running the float model", 0)
+        answers = []
         for number, feeds in enumerate(samples, 1):
             try:
-                source.session.run(None, feeds)
+                answers.append(source.session.run(self._names, feeds))
             except Exception as error:
                 raise InputError(
                     f"{source.label} fails on sample {number}: {explain(error)}"
                 ) from None
-        self._expected = self._answers(source.session)
+        self._expected = list(zip(*answers, strict=True))
         for noise in self._errors(source.session):
             if noise.error and not self._are_within([noise]):
                 raise ModelError(
@@ -149,21 +147,24 @@ class Search:
         )
         return attempt
 
-    def _answers(self, session: Any) -> list[tuple[Any, ...]]:
-        """By output, and then by sample, with those that are held out first."""
-        samples = self.held_out + self.calibration
-        return list(zip(*(session.run(self._names, feeds) for feeds in samples), strict=True))
-
     def _errors(self, session: Any) -> list[OutputError]:
+        answers = zip(*(session.run(self._names, feeds) for feeds in self._samples), strict=True)
         with np.errstate(all="ignore"):
-            return list(map(self._error, self._names, self._expected, self._answers(session)))
+            return list(map(self._error, self._names, self._expected, answers))
 
     def _error(self, name: str, expected: Sequence[Any], actual: Sequence[Any]) -> OutputError:
         """The samples that calibrate can only flatter, so they count where they make it worse."""
-        count = len(self.held_out)
-        unseen = compare(name, expected[:count], actual[:count])
+        unseen = compare(name, _halves(expected)[1], _halves(actual)[1])
         overall = compare(name, expected, actual)
         return replace(max(unseen, overall, key=lambda found: found.reach), worst=overall.worst)
 
     def _are_within(self, outputs: list[OutputError]) -> bool:
         return all(output.reach <= self._max_error for output in outputs)
+
+
+def _halves(samples: Sequence[Any]) -> list[list[Any]]:
+    """Samples may be sorted by kind, and neighbours alike, as in a film. So runs take turns."""
+    return [
+        [sample for i, sample in enumerate(samples) if i * _RUNS // len(samples) % 2 == half]
+        for half in (0, 1)
+    ]
