@@ -89,7 +89,9 @@ def test_a_long_prompt_is_not_taken_for_one_token_with_a_long_past():
     assert model_with(decoding, reading).choose(decoding.plan.shapes) == (decoding, False)
 
 
-def test_any_shape_runs_at_once_and_a_much_larger_one_gets_a_finer_plan(tmp_path):
+def test_any_shape_runs_at_once_and_a_much_larger_one_gets_a_finer_plan(
+    tmp_path, frames_never_stop
+):
     with asyncinfer.Runtime(SOURCE, cache_dir=tmp_path, example=SMALL, **SLICING) as runtime:
         runtime.wait_ready()
         coarse = runtime.plan

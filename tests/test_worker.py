@@ -1,6 +1,7 @@
 """The policy, carried out by a real worker. Tests wait for what must happen, and time nothing."""
 
 import os
+import sys
 import time
 from contextlib import suppress
 
@@ -180,13 +181,16 @@ def test_every_form_has_the_same_threads_and_the_worker_at_most_1024(threads):
 
 
 @pytest.mark.parametrize(("spare", "outcome"), [(600, "slices"), (100, "ulimit -u")])
-@pytest.mark.needs("linux")
-def test_a_low_limit_on_threads_gives_longer_slices_or_an_error(tmp_path, spare, outcome):
+@pytest.mark.needs("namespaces")
+def test_a_low_limit_on_threads_gives_longer_slices_or_an_error(
+    tmp_path, patch_children, spare, outcome
+):
+    """The limit counts all of a user's threads, so neither kernel nor worker may see other tests'."""
+    patch_children("_worker", "import psutil; psutil.pids = lambda: [os.getppid(), os.getpid()]")
     (tmp_path / "m.onnx").write_bytes(many_nodes("Tanh"))
     script = """
-        import os, resource, sys, threading, numpy as np, psutil, asyncinfer
-        own = [p for p in psutil.process_iter(["uids", "num_threads"]) if p.info["uids"].real == os.getuid()]
-        limit = sum(p.info["num_threads"] for p in own) + int(sys.argv[2])
+        import resource, sys, numpy as np, psutil, asyncinfer
+        limit = psutil.Process().num_threads() + int(sys.argv[2])
         resource.setrlimit(resource.RLIMIT_NPROC, (limit, limit))
         with asyncinfer.Runtime(sys.argv[1], threads=int(sys.argv[3]), slice_ms=0) as runtime:
             try:
@@ -196,8 +200,9 @@ def test_a_low_limit_on_threads_gives_longer_slices_or_an_error(tmp_path, spare,
                 print(error)
             print(psutil.Process(runtime.statistics().worker_pid or 1).num_threads())
     """
+    alone = {"prefix": ("unshare", "--map-root-user"), "env": {"PYTHONPATH": sys.path[0]}}
     *lines, threads = python(
-        script, tmp_path / "m.onnx", spare, 8 if spare > 100 else 200
+        script, tmp_path / "m.onnx", spare, 8 if spare > 100 else 200, **alone
     ).splitlines()
     assert outcome in lines[0] and int(threads) <= spare / 2
 
