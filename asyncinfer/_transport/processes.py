@@ -1,5 +1,6 @@
 """What the worker asks of the system about whole processes. The host does not import psutil."""
 
+import ctypes
 import math
 import os
 import signal
@@ -9,6 +10,8 @@ from contextlib import suppress
 import psutil
 
 from .._vocabulary.limits import MAX_THREADS
+
+_IS_WINE = sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 
 
 def pause(process: psutil.Process, paused: bool) -> None:
@@ -34,12 +37,12 @@ def lower(process: psutil.Process) -> None:
 
 
 def computed_ms(process: psutil.Process) -> float:
-    """A clock that runs while a child computes."""
+    """A child's processor time. Under Wine it falls when a thread ends."""
     try:
-        if sys.platform == "win32":  # Asked for a whole process's time, Wine gives the caller's.
-            return 1000 * max((t.user_time + t.system_time for t in process.threads()), default=0)
+        if _IS_WINE:  # Asked for a whole process's time, it gives the caller's.
+            return 1000 * sum(thread.user_time + thread.system_time for thread in process.threads())
         return 1000 * sum(process.cpu_times()[:2])
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return 0.0
 
 

@@ -218,7 +218,7 @@ class PlannerClient:
         elif request.watched_ms > timeout_ms:
             before_ms, request.cpu_ms = request.cpu_ms, processes.computed_ms(child.process)
             request.watched_ms, least_share = 0.0, FLOOR if child.is_lowered else _STUCK_SHARE
-            if request.cpu_ms - before_ms < least_share * timeout_ms:
+            if abs(request.cpu_ms - before_ms) < least_share * timeout_ms:
                 request.was_starved |= child.is_lowered
                 stuck = f"gave no sign of life for {timeout_ms / 1000:g} s"
                 request.fault = _STARVED if child.is_lowered else stuck
