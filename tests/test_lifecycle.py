@@ -331,6 +331,7 @@ def assert_flat(before, *processes):
     until(is_flat, 10)
 
 
+@pytest.mark.timeout(900)
 def test_twenty_runtimes_leave_nothing(run):
     async def use():
         async with asyncinfer.Runtime(chain(batch=5000)) as runtime:

@@ -199,6 +199,22 @@ def test_a_planner_that_is_killed_or_stuck_is_replaced(tmp_path, fault):
         assert job.timing.slices == len(runtime.plan.slices) > 1
 
 
+def test_a_planner_that_waits_for_ever_is_replaced(tmp_path, patch_children):
+    patch_children(
+        "_planning",
+        f"""
+        import time
+        from asyncinfer._planning.planner import Planner
+        plan, gate = Planner.plan, {str(tmp_path / "gate")!r}
+        Planner.plan = lambda *a: plan(*a) if os.path.exists(gate) else os.mkdir(gate) or time.sleep(600)
+        """,
+    )
+    with asyncinfer.Runtime(SOURCE, cache_dir=tmp_path, hang_timeout_s=4, slice_ms=0) as runtime:
+        job = runtime.submit(SMALL)
+        assert_identical(job.wait(), plain(SOURCE, SMALL))
+        assert job.timing.slices > 1 and (tmp_path / "gate").exists()
+
+
 def kill_planners_until(runtime, condition):
     def kill():
         for planner in planners(runtime):

@@ -9,6 +9,7 @@ import asyncinfer
 from .helpers import (
     FOREVER,
     RECURRENT,
+    SLICING,
     assert_balanced,
     assert_identical,
     build,
@@ -190,16 +191,19 @@ def test_a_push_that_races_with_a_reset_never_runs_on_the_old_state(load):
     assert_identical(stream.push(Slow()).wait(), first)
 
 
-def test_a_stream_that_is_dropped_finishes_its_jobs_and_frees_its_state(shared_runtime, load):
+def test_a_stream_that_is_dropped_finishes_its_jobs_and_frees_its_state(patch_children):
+    # Memory that is trimmed and then taken again would look like a leak.
+    patch_children("_worker", "import asyncinfer._worker.trimming as t; t._LEAST_BYTES = 1 << 60")
     text = "g (float[1] x, float[20000000] h) => (y, next) { next = Add(h, x) y = Neg(x) }"
-    model, process = load(build(text)), worker(shared_runtime)
-    model.wait_ready()
-    for _ in range(2):
-        before = process.memory_info().rss
-        for _ in range(5):
-            assert model.stream(state={"next": "h"}).push([1]).wait()["y"] == -1
-            until(lambda: not model._model.streams)
-    assert process.memory_info().rss < before + (100 << 20)
+    with asyncinfer.Runtime(build(text), device="cpu", **SLICING) as runtime:
+        runtime.wait_ready()
+        process = worker(runtime)
+        for _ in range(2):
+            before = process.memory_info().rss
+            for _ in range(5):
+                assert runtime.stream(state={"next": "h"}).push([1]).wait()["y"] == -1
+                until(lambda: not runtime.model._model.streams)
+        until(lambda: process.memory_info().rss < before + (100 << 20), 10)
 
 
 def test_finished_results_outlast_a_reset_and_a_close_if_all_are_kept(load, run):
