@@ -129,7 +129,6 @@ def test_long_nodes_are_split_on_a_gpu_too(gpu):
 
 
 @pytest.mark.needs("lavapipe", "gl")
-@pytest.mark.timeout(600)
 def test_the_short_form_of_the_gpu_benchmark(lavapipe):
     report = json.loads(python(ROOT / "bench/gpu.py", "webgpu", "--short"))
     assert report["doctor"]["devices"]["webgpu"]["loads"] and report["answers"]["plan"] is None

@@ -233,7 +233,6 @@ def test_jupyter_and_an_interrupt_there(tmp_path):
         manager.shutdown_kernel(now=True)
 
 
-@pytest.mark.timeout(900)
 @pytest.mark.needs("binutils")
 def test_a_frozen_program_runs_and_is_never_relaunched(tmp_path):
     (tmp_path / "m.onnx").write_bytes(chain(batch=1))

@@ -331,7 +331,6 @@ def assert_flat(before, *processes):
     until(is_flat, 10)
 
 
-@pytest.mark.timeout(900)
 def test_twenty_runtimes_leave_nothing(run):
     async def use():
         async with asyncinfer.Runtime(chain(batch=5000)) as runtime:
@@ -401,7 +400,6 @@ def test_jobs_finish_with_every_core_taken_and_frames_running():
             hog.wait()
 
 
-@pytest.mark.timeout(900)
 @pytest.mark.needs("namespaces")
 def test_all_of_this_as_the_other_kind_of_user(tmp_path):
     """Only root may raise a priority again, or write to a folder that is read-only."""
