@@ -14,7 +14,6 @@ import onnxruntime as ort
 from .._vocabulary.errors import DeviceError
 from .._vocabulary.messages import DeviceBuffer
 from .device import Device, explain, on_provider
-from .probes import WORKOUT, workout_feeds
 from .stage import DevicePointer, OrtValue, Uploaded
 
 _PROVIDER = "CUDAExecutionProvider"
@@ -55,7 +54,7 @@ class Cuda(Device):
                 "Cuda", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, index, ort.OrtMemType.DEFAULT
             )
             ort.create_and_register_allocator_v2(_PROVIDER, arena, {}, ort.OrtArenaCfg({}))
-            self.session(WORKOUT, Path(), 1).run(None, workout_feeds(4))
+            self.work_out()
         except Exception as error:
             cause = explain(error).rstrip(".")
             remedy = "GPUs are counted from 0" if "INVALID_DEVICE" in cause else _REMEDY

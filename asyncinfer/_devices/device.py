@@ -20,7 +20,7 @@ from .._vocabulary import now_ms
 from .._vocabulary.errors import DeviceError
 from .._vocabulary.messages import DeviceBuffer, Load
 from .._vocabulary.settings import DEFAULTS, DETERMINISTIC, LEVEL, LEVELS, Settings
-from .probes import PROBE, PROBE_FEEDS
+from .probes import PROBE, PROBE_FEEDS, WORKOUT
 
 _LEVELS = ort.GraphOptimizationLevel
 
@@ -107,6 +107,16 @@ class Device:
         for key, value in entries.items():
             options.add_session_config_entry(f"session.{key}", value)
         return self.surveyor.create(graph, options)
+
+    def work_out(self, size: int = 4, runs: int = 1) -> float:
+        """Run a convolution and a product of `size` rows, and give the best time in ms."""
+        feeds = {"x": np.ones((1, 4, 3, 3), np.float32), "m": np.ones((size, size), np.float32)}
+        session, times_ms = self.session(WORKOUT, Path(), 1), []
+        for _ in range(runs):
+            began_ms = now_ms()
+            session.run(None, feeds)
+            times_ms.append(now_ms() - began_ms)
+        return min(times_ms)
 
     @property
     def surveyor(self) -> "Device":

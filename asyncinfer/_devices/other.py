@@ -9,7 +9,6 @@ import onnxruntime as ort
 
 from .._vocabulary.errors import DeviceError
 from .device import Cpu, Device, explain, on_provider
-from .probes import WORKOUT, workout_feeds
 
 _SUFFIX = "ExecutionProvider"
 
@@ -33,7 +32,7 @@ class OtherProvider(Device):
         try:
             if "tensorrt" in name:
                 ort.preload_dlls()
-            self.create(WORKOUT, self._session_options(1)).run(None, workout_feeds(4))
+            self.work_out()
         except Exception as error:
             raise DeviceError(
                 f"device {name!r} does not load: {explain(error)}; install its libraries, "

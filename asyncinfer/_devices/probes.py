@@ -1,7 +1,5 @@
 """Tiny models, serialised, because the worker has no `onnx` to build them with."""
 
-from typing import Any
-
 import numpy as np
 
 # y = Neg(x), on one float.
@@ -20,7 +18,3 @@ WORKOUT = (
     b"\x00\n\x00b\x13\n\x01y\x12\x0e\n\x0c\x08\x01\x12\x08\n\x00\n\x00\n\x00\n\x00b\x0f"
     b"\n\x01z\x12\n\n\x08\x08\x01\x12\x04\n\x00\n\x00B\x02\x10\r"
 )
-
-
-def workout_feeds(size: int) -> dict[str, Any]:
-    return {"x": np.ones((1, 4, 3, 3), np.float32), "m": np.ones((size, size), np.float32)}

@@ -7,10 +7,9 @@ from typing import Any
 
 import onnxruntime as ort
 
-from .._vocabulary import now_ms
 from .._vocabulary.errors import DeviceError
 from .device import Cpu, Device, explain, on_provider
-from .probes import PROBE, PROBE_FEEDS, WORKOUT, workout_feeds
+from .probes import PROBE, PROBE_FEEDS
 
 _PROVIDER = "WebGpuExecutionProvider"
 _REMEDY = "install your GPU's Vulkan, Direct3D 12 or Metal driver, or use device='cpu'"
@@ -36,7 +35,7 @@ class WebGpu(Device):
         self._adapter = min(adapters, key=_is_emulated)
         try:
             self._fence = self.session(PROBE, Path(), 1)
-            self.session(WORKOUT, Path(), 1).run(None, workout_feeds(4))
+            self.work_out()
         except Exception as error:
             raise DeviceError(
                 f"device 'webgpu' does not load: {explain(error)}; {_REMEDY}"
@@ -50,7 +49,10 @@ class WebGpu(Device):
     @property
     def is_software(self) -> bool:
         """Dawn picks the adapter itself, and takes a software one where a GPU lacks its driver."""
-        return _is_emulated(self._adapter) or _product_ms(self) > _SLOWER * _product_ms(Cpu({}))
+        if _is_emulated(self._adapter):
+            return True
+        own_ms, core_ms = (device.work_out(size=768, runs=3) for device in (self, Cpu({})))
+        return own_ms > _SLOWER * core_ms
 
     def finish(self, began: Any) -> float:
         # The provider has no call that waits. The queue is in order, so reading one number does.
@@ -66,15 +68,6 @@ class WebGpu(Device):
 def _is_emulated(adapter: Any) -> bool:
     hardware = adapter.device
     return bool(hardware.type != ort.OrtHardwareDeviceType.GPU or hardware.vendor_id == _MICROSOFT)
-
-
-def _product_ms(device: Device) -> float:
-    session, feeds, times_ms = device.session(WORKOUT, Path(), 1), workout_feeds(768), []
-    for _ in range(3):
-        began_ms = now_ms()
-        session.run(None, feeds)
-        times_ms.append(now_ms() - began_ms)
-    return min(times_ms)
 
 
 @functools.cache
