@@ -10,8 +10,9 @@ import numpy as np
 from .. import Model, Runtime
 from .._vocabulary import now_ms
 from .._vocabulary.decoder import IDS, LOGITS, MASK, POSITIONS, Decoder
+from .._vocabulary.plan import Feeds
 from .strategies import WholeRuns
-from .subject import Feeds, Result, Subject
+from .subject import Result, Subject
 
 REPLY_TOKENS = 64
 

@@ -11,10 +11,8 @@ import onnxruntime as ort
 from .._devices import open_device
 from .._devices.device import apply
 from .._vocabulary import now_ms
-from .._vocabulary.plan import TensorSpec
+from .._vocabulary.plan import Feeds, TensorSpec
 from .._vocabulary.settings import DEFAULTS, Settings
-
-Feeds = dict[str, Any]
 
 _SIZES = 1, 0.5, 0.75, 0.25
 _STRIDE = 32  # Convolutional networks take images in multiples of this.

@@ -9,8 +9,8 @@ import onnx
 from onnxruntime import quantization
 
 from .._planning.graph import attribute
+from .._vocabulary.plan import Feeds
 from .floats import CONVOLUTION, PRODUCTS, FloatModel
-from .measuring import Feeds
 
 _ACTIVATIONS = "Relu", "Clip"
 _LINKS = frozenset({

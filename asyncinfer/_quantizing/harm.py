@@ -14,8 +14,9 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from .._planning.graph import attribute
 from .._vocabulary import now_ms
+from .._vocabulary.plan import Feeds
 from .floats import CONVOLUTION, FloatModel
-from .measuring import Feeds, error_of
+from .measuring import error_of
 
 _WEIGHT_STEPS = 64
 _MOST_SAMPLES, _PATIENCE_MS = 4, 20_000

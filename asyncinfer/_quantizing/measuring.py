@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from .._planning.compare import relative_error
 from .._vocabulary import now_ms
-
-Feeds = dict[str, Any]
+from .._vocabulary.plan import Feeds
 
 _SCORES, _NO_SCORES = "logit|score|prob|class|softmax", "embed|hidden|pool|feature|box"
 # Student's t at 97.5%, which is nearly straight in the reciprocal of the degrees of freedom.

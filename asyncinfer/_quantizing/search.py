@@ -13,10 +13,11 @@ import onnx
 
 from .._devices.device import explain
 from .._vocabulary.errors import InputError, ModelError
+from .._vocabulary.plan import Feeds
 from .floats import CONVOLUTION, FloatModel
 from .forms import DYNAMIC, MIXED, STATIC, Scheme, quantised
 from .harm import Switchboard
-from .measuring import Feeds, OutputError, compare, speed_up
+from .measuring import OutputError, compare, speed_up
 
 LEAST_SAMPLES = _RUNS = 8
 LEAST_SPEED_UP = 1.1

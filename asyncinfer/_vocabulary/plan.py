@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Self
 Shape = tuple[int, ...]
 Shapes = tuple[tuple[str, Shape], ...]
 """The shapes of one job's inputs, by name."""
+Feeds = dict[str, Any]
+"""One job's inputs, by name."""
 
 DEFAULT_SLICE_MS = 2.0
 

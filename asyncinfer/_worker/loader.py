@@ -15,7 +15,7 @@ from .._planning.cache import Cache, Entry, StoredPlan
 from .._vocabulary import messages, now_ms
 from .._vocabulary.decoder import Decoder
 from .._vocabulary.errors import Error, ModelError
-from .._vocabulary.plan import Plan, Shapes, Signature
+from .._vocabulary.plan import Feeds, Plan, Shapes, Signature
 from .._vocabulary.records import Phase
 from .executors import Executors
 from .models import LoadedModel, Program
@@ -24,7 +24,6 @@ from .planner_process import PlannerClient, Request
 _OPENED = 0.4
 _FIRST_PAUSE_MS, _LONGEST_PAUSE_MS = 500.0, 600_000.0
 
-Feeds = dict[str, Any]
 _Opened = tuple[Entry, list[list[Program]]]
 
 
