@@ -16,6 +16,7 @@ import asyncinfer
 from asyncinfer._bench.network import detector
 
 from .cuda import build_libraries
+from .decoders import appending, plain_loop, prompt
 from .helpers import (
     SLICING,
     assert_identical,
@@ -224,6 +225,28 @@ def test_a_first_input_that_shows_nothing_does_not_pass_for_the_check(calls, fir
     with asyncinfer.Runtime(source) as runtime:
         until(runtime.submit(first).done)
         assert_identical(runtime.submit(floats(9, 8)).wait(), plain(source, floats(9, 8)))
+
+
+def test_under_auto_a_model_that_the_gpu_fails_on_runs_on_the_cpu(calls):
+    """Its attention refuses the length that kernels which do nothing give it."""
+    with asyncinfer.Runtime(appending()) as runtime:
+        reply = runtime.generator().generate(prompt(200), max_tokens=20).wait()
+        assert reply == plain_loop(appending())(prompt(200), 20)
+        plan = until(lambda: runtime.plan)
+        assert (runtime.device, plan.device) == ("cuda:0", "cpu")
+        assert re.match("on cuda:0 it could not be cut .*GroupQueryAttention.*the CPU", plan.reason)
+
+
+def test_under_auto_a_model_that_crashes_the_gpus_planner_runs_on_the_cpu(calls, patch_children):
+    patch_children(
+        "_planning",
+        "import asyncinfer._planning.planner as p; p.Planner._run_by_nodes = lambda *_: os._exit(9)",
+    )
+    with asyncinfer.Runtime(source := chain(batch=2)) as runtime:
+        assert_identical(runtime.submit(floats(2, 8)).wait(), plain(source, floats(2, 8)))
+    with asyncinfer.Runtime(source, device="cuda") as runtime:
+        runtime.wait_ready()
+        assert runtime.plan.device == "cuda:0" and runtime.plan.provisional
 
 
 def test_a_lost_context_costs_its_jobs_and_no_more(calls, tmp_path, monkeypatch):

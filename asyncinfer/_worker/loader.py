@@ -127,11 +127,15 @@ class Loader:
         if model.entry and not model.entry.exists():
             self.open()
             return
+        reason = f"it could not be cut ({explain(error)})"
+        # With no plan, a GPU's answers may be unchecked, and its whole runs would hold up frames.
+        is_adrift = model.device.is_gpu and not model.programs
+        if is_adrift and self._falls_back(f"on {model.device.name} {reason}"):
+            return
         cost = model.cost(shapes)
         plan = Plan.uncut(
             model.device.name, model.load.slice_ms, cost.least_ms, config.threads or 1, shapes
         )
-        reason = f"it could not be cut ({explain(error)})"
         self._failure = Program(StoredPlan(replace(plan, reason=reason, provisional=True), []))
         self._conclude(model.programs[0] if model.programs else self._failure)
 
@@ -227,10 +231,10 @@ class Loader:
         else:  # The model fails on those inputs, which says nothing against the next.
             self._conclude(None)
 
-    def _falls_back(self) -> bool:
+    def _falls_back(self, failure: str | None = None) -> bool:
         """Start again on the CPU, if the GPU gets the model wrong and nobody asked for that GPU."""
         model = self.model
-        mismatch = next(filter(None, (program.plan.mismatch for program in model.programs)), None)
+        mismatch = next(filter(None, (p.plan.mismatch for p in model.programs)), failure)
         if not mismatch or model.has_state or not self._services.config.is_auto:
             return False
         model.load = model.load._replace(
