@@ -310,6 +310,42 @@ def test_closing_and_unloading(shared_runtime, model):
             call()
 
 
+@pytest.mark.parametrize(
+    ("leave", "goes_on"),
+    [
+        (lambda fork: None, False),
+        (lambda fork: (fork, fork.close()), False),
+        (lambda fork: (fork, fork.generate([2], max_tokens=1), fork.reset()), False),
+        (lambda fork: fork.generate([2], max_tokens=1).cancel(), False),
+        (lambda fork: fork, True),
+        (lambda fork: (fork.fork(), fork.close()), True),
+        (lambda fork: fork.generate([2], max_tokens=1) and None, True),
+    ],
+    ids=["dropped", "closed", "reset", "cancelled", "kept", "forked again", "asked and dropped"],
+)
+def test_closing_spares_a_reply_only_while_a_fork_goes_on(shared_runtime, load, leave, goes_on):
+    chat = load(appending()).generator()
+    with stopped(shared_runtime):
+        reply = chat.generate([1], max_tokens=9)
+        _kept = leave(chat.fork())
+        chat.close()
+        assert reply.done() != goes_on
+    assert not goes_on or reply.wait() == plain_loop(appending())([1], 9)
+
+
+@pytest.mark.parametrize("priority", [0, 1])
+def test_characters_share_the_time_unless_one_has_priority(shared_runtime, load, priority):
+    def ended_ms(reply):
+        reply.wait()
+        return reply._reply.answer.finished_ms
+
+    (model := load(appending())).generator().generate([1], max_tokens=2).wait()
+    with stopped(shared_runtime):
+        long = model.generator().generate([1], max_tokens=900, priority=priority)
+        short = model.generator().generate([1], max_tokens=50)
+    assert (ended_ms(long) < ended_ms(short)) == bool(priority)
+
+
 def test_caches_go_with_their_conversations_even_if_replies_are_kept(source):
     def resident_after(count):
         for _ in range(count):

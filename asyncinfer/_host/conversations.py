@@ -6,6 +6,7 @@ replies, a fork is a second reference to its last link, and a new worker loses n
 
 from array import array
 from collections.abc import Sequence
+from weakref import WeakSet
 
 from .._vocabulary import messages, now_ms
 from .._vocabulary.decoder import Decoder
@@ -30,7 +31,6 @@ class ReplyState(JobState):
     """The replies of its conversation that were in progress when this was asked for."""
     inherits: Sequence["ReplyState"] = ()
     """Likewise another's, when that was forked. Nobody here would know that one was cancelled."""
-    is_inherited = False
     given = 0
     """How many tokens the caller has had."""
 
@@ -46,6 +46,8 @@ class ReplyState(JobState):
         super().__init__(model, inputs, priority, None, now_ms())
         self.prompt, self.wish, self.max_bytes = prompt, wish, max_bytes
         self.before, self.tokens = array("i"), array("i")
+        self.heirs: WeakSet[object] = WeakSet()
+        """The forks that go on from it, and their replies that wait for it."""
         self.changed = Signal()
         """A token has come, or the end."""
         self.waiters.append(self.changed.set)
@@ -100,6 +102,8 @@ class ReplyState(JobState):
         """Once it has been sent or has ended, let go of what came before."""
         if self.link and self.number:
             self.link.previous = None
+        for other in self.inherits:
+            other.heirs.discard(self)
         self.link, self.follows, self.inherits = None, (), ()
 
     def _check_length(self, decoder: Decoder, before: int) -> None:

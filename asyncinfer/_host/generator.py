@@ -158,16 +158,18 @@ class Generator:
             self._check()
             self._forget_ended()
             other._link, other._inherited = self._link, self._inherited + self._pending
-            for reply in self._pending:
-                reply.is_inherited = True
+            for reply in other._inherited:
+                reply.heirs.add(other)
         return other
 
     def reset(self) -> None:
         """Cancel its replies, except those that a fork goes on from, and start afresh."""
         with self._connection.lock:
             for reply in reversed(self._pending):
-                if not reply.is_inherited:
+                if not reply.heirs:
                     self._connection.apply(self._connection.ledger.cancel, reply)
+            for reply in self._inherited:
+                reply.heirs.discard(self)
             self._link, self._inherited, self._pending = None, [], []
 
     def close(self) -> None:
@@ -189,6 +191,8 @@ class Generator:
         weakref.finalize(link, self._connection.tasks.put, forget).atexit = False
         try:
             reply.link, reply.follows, reply.inherits = link, self._pending, self._inherited
+            for other in self._inherited:
+                other.heirs.add(reply)
             ledger.submit_reply(reply)
         except BaseException:
             ledger.cancel(reply)
