@@ -58,18 +58,18 @@ def test_mistakes_get_one_line(tmp_path, capsys, arguments, words):
 
 @pytest.mark.needs("gl")
 def test_doctor_reports_and_names_a_clash_of_packages(tmp_path):
-    assert "both installed" not in python("-m", "asyncinfer", "doctor", check=False).stdout
-    for name in ("onnxruntime", "onnxruntime_gpu"):
+    assert "pip uninstall" not in python("-m", "asyncinfer", "doctor", check=False).stdout
+    for name in ("onnxruntime", "onnxruntime_gpu", "onnxruntime_directml"):
         (folder := tmp_path / f"{name}-1.0.dist-info").mkdir()
         (folder / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
     done = python(
         "-m", "asyncinfer", "doctor", "--json", env={"PYTHONPATH": str(tmp_path)}, check=False
     )
     report = json.loads(done.stdout)
-    assert (
-        done.returncode == 1
-        and "pip uninstall -y onnxruntime onnxruntime-gpu" in report["problems"][0]
+    remedy = (
+        "-y onnxruntime-directml onnxruntime onnxruntime-gpu`, then `pip install onnxruntime-gpu`"
     )
+    assert done.returncode == 1 and report["problems"][0].endswith(remedy)
     assert report["devices"]["cpu"]["loads"] and "version" in report["gl"]
 
 

@@ -27,6 +27,8 @@ _PACKAGES = (
     "cuda-bindings", "onnx", "numpy", "trio", "PyOpenGL",
 )  # fmt: skip
 _PATIENCE_S = 30
+_BUILDS = "onnxruntime-directml", "onnxruntime", "onnxruntime-gpu"
+"""Of those that are installed, the last is the one to keep."""
 _NVIDIA = 0x10DE
 _GPU_MAKERS = {
     _NVIDIA: "NVIDIA",
@@ -46,12 +48,10 @@ def run(arguments: Namespace) -> int:
     devices = {name: _try_device(name) for name in ("cpu", "cuda", "webgpu", "auto")}
     folder = space.location(arguments.cache_dir)
     problems = [] if devices["cpu"]["loads"] else [devices["cpu"]["detail"]]
-    builds = [
-        n for n in ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml") if n in versions
-    ]
+    builds = [name for name in _BUILDS if name in versions]
     if len(builds) > 1:
         problems.append(
-            f"{' and '.join(builds)} are both installed, and overwrite each other's files; run "
+            f"{' and '.join(builds)} overwrite each other's files; run "
             f"`pip uninstall -y {' '.join(builds)}`, then `pip install {builds[-1]}`"
         )
     if folder.exists() and not (system.is_private(folder) and os.access(folder, os.W_OK)):
