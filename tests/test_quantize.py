@@ -1,6 +1,7 @@
 """`asyncinfer quantize`. Tests own the clock, so the speed-up is given to it."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -133,6 +134,11 @@ X = {"x": floats(16, 1, 8)}
 NOISY = build(
     "g (float[N, 8] x) => (y) { n = RandomNormalLike(x) y = MatMul(n, w) }", w=floats(8, 8)
 )
+FINDS_NOTHING = build(
+    "g (float[1, 8] x) => (y) { a = MatMul(x, w) y = Slice(a, none, none) }",
+    w=floats(8, 8),
+    none=np.array([0]),
+)
 
 
 @pytest.mark.parametrize(
@@ -150,6 +156,7 @@ NOISY = build(
         (chain(), "nowhere.npz", [], "nowhere.npz"),
         (chain(0), X, [], "no convolution or product"),
         (NOISY, X, [], "differs from itself"),
+        (FINDS_NOTHING, X, [], "'y' is empty on every sample"),
         (b"junk", X, [], "not an ONNX model"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -192,6 +199,11 @@ def test_images_become_what_a_job_would_get(quantize, tmp_path, load):
         "64x32",
     ]
     assert quantize(detector(0, 0), "photos", "--json", *flags)["measured_on"] == 4
+    (tmp_path / "out.onnx").rename(folder / "old.onnx")
+    picture = (folder / "2.PNG").read_bytes()
+    refusal = quantize(detector(0, 0), "photos", *flags, "-o", "photos/more/2.PNG")
+    assert "one of the inputs" in refusal and (folder / "2.PNG").read_bytes() == picture
+    (folder / "old.onnx").rename("out.onnx")
     (model := load("out.onnx")).wait_ready()
     options = {"mean": (0.4, 0.5, 0.6), "pad": 114, "channels": "bgr", "size": (64, 32)}
     job = model.submit(
@@ -227,12 +239,32 @@ def test_errors_agreement_and_the_margins_coverage():
     assert (found.error, found.worst, found.agreement) == pytest.approx(((4 / 50) ** 0.5, 0.4, 0.5))
     assert measuring.compare("embedding", expected, actual).agreement is None
     assert measuring.error_of([np.arange(4)], [np.array([0, 1, 2, 9])]).value == 0.25
+    for nothing in (np.zeros((0, 2), np.float32), np.zeros((1, 0), np.float32)):
+        assert measuring.compare("y", [*expected, nothing], [*actual, nothing]).agreement == 0.5
     for wrong in (np.float32([[np.nan, 4]]), np.float32([3, 4])):
         assert measuring.error_of(expected[:1], [wrong]).value == np.inf
     for count in (4, 16):
         noises = (floats(count, 16, seed=seed) / 20 for seed in range(500))
         trials = [measuring.error_of(np.ones((count, 16)), 1 + noise) for noise in noises]
         assert 0.93 < np.mean([value + margin >= 0.05 for value, margin in trials]) < 0.995
+
+
+def test_the_speed_up_is_the_median_of_turns_on_the_same_sample(monkeypatch):
+    def costing(factor):
+        return SimpleNamespace(run=lambda _, feeds: spent_ms.append(factor * feeds["ms"]))
+
+    spent_ms = []
+    monkeypatch.setattr(measuring, "now_ms", lambda: sum(spent_ms))
+    samples = [{"ms": 10}, {"ms": 20}, {"ms": 500}]
+    assert measuring.speed_up(costing(3), costing(1), samples) == (3, 60)
+
+
+def test_an_error_without_end_is_null_in_json(quantize):
+    """On one sample the original gives zeros, and the other form does not."""
+    text = "g (float[1, 8] x) => (y) { a = MatMul(x, eye) b = Sub(a, first) y = Abs(b) }"
+    samples = floats(16, 1, 8)
+    model = build(text, eye=np.eye(8, dtype=np.float32), first=samples[0])
+    assert quantize(model, {"x": samples}, "--json")["outputs"][0]["worst"] is None
 
 
 @pytest.mark.needs("gl")

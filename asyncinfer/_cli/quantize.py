@@ -1,16 +1,17 @@
 """`asyncinfer quantize`: an int8 model whose error has been measured, or the reason for none."""
 
-import json
 import tempfile
 from argparse import Namespace
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import msgspec
+
 from .. import ModelError, UsageError
 from .._quantizing.floats import FloatModel
 from .._quantizing.search import LEAST_SPEED_UP, Attempt, Search
 from .loading import console, progress_bar
-from .samples import read_samples
+from .samples import read_samples, sample_files
 
 
 def run(arguments: Namespace) -> int:
@@ -24,7 +25,8 @@ def run(arguments: Namespace) -> int:
     with tempfile.TemporaryDirectory() as folder, progress_bar() as bar:
         task = bar.add_task("reading the model", total=1)
         source = FloatModel(arguments.model, Path(folder), arguments.threads or 0)
-        if target.exists() and any(map(target.samefile, [*source.files, arguments.inputs])):
+        inputs = *source.files, *sample_files(arguments.inputs)
+        if target.exists() and any(map(target.samefile, inputs)):
             raise UsageError(f"'{target}' is one of the inputs; give -o another name")
         samples = read_samples(arguments, source.signature.inputs)
         search = Search(source, samples, arguments.max_error, report)
@@ -38,7 +40,7 @@ def run(arguments: Namespace) -> int:
     counts = {"calibrated_on": len(search.calibration), "measured_on": len(search.held_out)}
     if arguments.json:
         found = asdict(replace(best, model=None)) | counts | {"model": str(target)}
-        print(json.dumps(found))
+        print(msgspec.json.encode(found).decode())  # JSON has no infinity, and this writes null.
     else:
         print(_as_text(best, len(search.held_out), target))
     return 0

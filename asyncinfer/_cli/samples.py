@@ -50,6 +50,10 @@ def read_samples(arguments: Namespace, specs: tuple[TensorSpec, ...]) -> list[di
     return list(samples.values())
 
 
+def sample_files(path: Path) -> list[Path]:
+    return [path, *filter(_is_picture, _files(path, set()) if path.is_dir() else ())]
+
+
 def _rows(path: Path, specs: tuple[TensorSpec, ...]) -> Iterator[tuple[str, dict[str, Any]]]:
     arrays, ranks = read_arrays(path), {spec.name: len(spec.shape or ()) for spec in specs}
     required = [spec.name for spec in specs if not spec.optional]
@@ -72,27 +76,29 @@ def _rows(path: Path, specs: tuple[TensorSpec, ...]) -> Iterator[tuple[str, dict
 def _pictures(folder: Path, options: dict[str, Any]) -> Iterator[tuple[str, Picture]]:
     if not {"fit", "scale"} <= options.keys():
         raise UsageError("images need --fit and --scale, as in --fit letterbox --scale 1/255")
-    kinds = Image.registered_extensions().items()
-    readable = {end for end, kind in kinds if kind in Image.OPEN and kind not in _NO_PICTURES}
-    paths = [path for path in _files(folder, set()) if not path.name.startswith(".")]
-    if others := Counter(p.suffix or p.name for p in paths if p.suffix.lower() not in readable):
+    paths = list(_files(folder, set()))
+    if others := Counter(path.suffix or path.name for path in paths if not _is_picture(path)):
         counts = ", ".join(f"{count} {end}" for end, count in others.most_common(8))
         console.print(f"Leaving out files that Pillow does not read as images: {counts}.")
-    for path in paths:
-        if path.suffix.lower() in readable:
-            try:
-                with Image.open(path) as image:
-                    picture = Picture(ImageOps.exif_transpose(image), **options)
-            except (OSError, InputError, Image.DecompressionBombError) as error:
-                raise InputError(f"cannot read '{path}': {error}") from None
-            yield f"'{path}'", picture
+    for path in filter(_is_picture, paths):
+        try:
+            with Image.open(path) as image:
+                picture = Picture(ImageOps.exif_transpose(image), **options)
+        except (OSError, InputError, Image.DecompressionBombError) as error:
+            raise InputError(f"cannot read '{path}': {error}") from None
+        yield f"'{path}'", picture
+
+
+def _is_picture(path: Path) -> bool:
+    kind = Image.registered_extensions().get(path.suffix.lower())
+    return kind in Image.OPEN and kind not in _NO_PICTURES
 
 
 def _files(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """Through links too, which may lead in a circle."""
     seen.add(folder.resolve())
     for path in sorted(folder.iterdir()):
-        if path.is_file():
+        if path.is_file() and not path.name.startswith("."):
             yield path
         elif path.is_dir() and path.resolve() not in seen:
             yield from _files(path, seen)

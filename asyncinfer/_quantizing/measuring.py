@@ -60,12 +60,14 @@ def error_of(expected: Sequence[Any], actual: Sequence[Any]) -> Distance:
 
 
 def compare(name: str, expected: Sequence[Any], actual: Sequence[Any]) -> OutputError:
-    pairs, first, agreement = list(zip(expected, actual, strict=True)), expected[0], None
+    """Some of `expected` must not be empty."""
+    pairs, agreement = list(zip(expected, actual, strict=True)), None
     error, margin = error_of(expected, actual)
+    first = next(own for own in expected if own.size)
     could_be = first.dtype.kind == "f" and first.ndim and first.shape[-1] > 1 and error < math.inf
     is_row = first.ndim == 2 and not re.search(_NO_SCORES, name.lower())
     if could_be and (is_row or re.search(_SCORES, name.lower())):
-        same = [np.ravel(own.argmax(-1) == other.argmax(-1)) for own, other in pairs]
+        same = [np.ravel(own.argmax(-1) == other.argmax(-1)) for own, other in pairs if own.size]
         agreement = float(np.concatenate(same).mean())
     worst = max(error_of([own], [other]).value for own, other in pairs)
     return OutputError(name, error, margin, worst, agreement)

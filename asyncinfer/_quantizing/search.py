@@ -69,6 +69,12 @@ class Search:
                     f"{source.label} fails on sample {number}: {explain(error)}"
                 ) from None
         self._expected = list(zip(*answers, strict=True))
+        for name, values in zip(self._names, self._expected, strict=True):
+            if not any(value.size for value in _halves(values)[1]):
+                raise InputError(
+                    f"{name!r} is empty on every sample that is to measure its error; give "
+                    "samples in which the model finds something"
+                )
         for noise in self._errors(source.session):
             if noise.error and not self._are_within([noise]):
                 raise ModelError(
