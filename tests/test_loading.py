@@ -218,3 +218,12 @@ def test_inputs_that_cannot_be_made_up_are_planned_from_the_first_good_job(load)
 def test_an_example_that_does_not_fit_fails_the_load(load):
     with pytest.raises(asyncinfer.InputError, match="the example does not fit"):
         load(WIDE, example=floats(3)).wait_ready()
+
+
+def test_the_time_spent_optimising_is_known_once_the_inputs_are(patch_children, tmp_path):
+    patch_children(
+        "_worker", "import asyncinfer._worker.loader as l; l.Loader.advance = lambda _: None"
+    )
+    with asyncinfer.Runtime(chain(), device="cpu", cache_dir=tmp_path) as runtime:
+        until(lambda: runtime.model.inputs)
+        assert "optimising" in dict(runtime.model.status.spent_ms)

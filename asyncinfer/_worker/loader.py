@@ -58,6 +58,7 @@ class Loader:
         self._pause_ms = self._paused_until_ms = 0.0
         self._spent_ms: dict[str, float] = {}
         self._step, self._step_began_ms, self._progress = "", 0.0, 0.0
+        self._phase: Phase = "starting"
 
     def open(self) -> None:
         """Find the model in the cache, or have it put there. Call again if its entry has gone."""
@@ -214,6 +215,7 @@ class Loader:
             self._has_asked = False
             if self._falls_back():
                 return
+            self._note(self._step, self._phase, 0.0)  # Its time so far is known with the inputs.
             services.tell(messages.Opened(model.load.model, entry.signature, model.load))
             services.is_prepared(model)
             self.advance()
@@ -289,7 +291,7 @@ class Loader:
             if self._step:
                 spent_ms = self._spent_ms.get(self._step, 0.0)
                 self._spent_ms[self._step] = spent_ms + now - self._step_began_ms
-            self._step, self._step_began_ms = step, now
+            self._step, self._step_began_ms, self._phase = step, now, phase
             self._progress = max(self._progress, progress)
         spent = tuple(self._spent_ms.items())
         number = self.model.load.model
