@@ -1,4 +1,4 @@
-"""Every check and figure that needs a GPU, as one JSON report, in at most eight minutes.
+"""Checks and figures that need a GPU, as one JSON report, in at most eight minutes.
 
     python bench/gpu.py [webgpu|cuda] [--short] > report.json
 
@@ -6,6 +6,7 @@ It needs only asyncinfer with that device's extra, and no network. Each part has
 share of the time, so one that crashes or hangs is a finding. `--short` uses tiny models, for CI.
 """
 
+import argparse
 import contextlib
 import io
 import json
@@ -27,8 +28,11 @@ from asyncinfer._bench.scene import SIZE, Renderer
 from asyncinfer._bench.subject import Subject
 from asyncinfer._planning.compare import relative_error
 
-IS_SHORT = "--short" in sys.argv
-DEVICE, *PART = [word for word in sys.argv[1:] if word != "--short"] or ["webgpu"]
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("device", nargs="?", default="webgpu")
+parser.add_argument("--short", action="store_true")
+parser.add_argument("--part", help=argparse.SUPPRESS)
+DEVICE, IS_SHORT, PART = vars(parser.parse_args()).values()
 TOLERATED = 0.01
 
 
@@ -143,7 +147,7 @@ PARTS = {
 
 
 def run_part(name, until_s):
-    began_s, arguments = time.monotonic(), [DEVICE, name, *["--short"] * IS_SHORT]
+    began_s, arguments = time.monotonic(), [DEVICE, "--part", name, *["--short"] * IS_SHORT]
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         process = psutil.Popen([sys.executable, __file__, *arguments], stdout=out, stderr=errors)
         try:
@@ -159,13 +163,14 @@ def run_part(name, until_s):
             if status
             else json.loads(out.readlines()[-1])
         )
-    print(name, "failed" if found.get("failed") else "done", file=sys.stderr)
+    failure = str(found.get("failed") or "").strip().rpartition("\n")[2]
+    print(name, f"failed: {failure}" if failure else "done", file=sys.stderr)
     return found | {"took_s": round(time.monotonic() - began_s, 1)}
 
 
 if __name__ == "__main__" and PART:
     with tempfile.TemporaryDirectory() as scratch:
-        print(json.dumps(globals()[PART[0]](Path(scratch))))
+        print(json.dumps(globals()[PART](Path(scratch))))
 elif __name__ == "__main__":
     ends_s = time.monotonic() + np.cumsum(list(PARTS.values()))
     report = {

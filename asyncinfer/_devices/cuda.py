@@ -18,8 +18,8 @@ from .stage import DevicePointer, OrtValue, Uploaded
 
 _PROVIDER = "CUDAExecutionProvider"
 _REMEDY = (
-    "install an NVIDIA driver for CUDA 13 and asyncinfer with the [cuda] extra, "
-    "or use device='auto'"
+    "it needs both an NVIDIA driver for CUDA 13 and asyncinfer's [cuda] extra, "
+    "so install what is missing, or use device='auto'"
 )
 
 

@@ -26,7 +26,8 @@ class OtherProvider(Device):
         if name not in offered:
             raise DeviceError(
                 f"device {name!r} is not in this build of ONNX Runtime, which offers "
-                f"{', '.join(offered)}; use 'auto' for the best GPU, or install a build that has it"
+                f"{', '.join(offered)}; use 'auto' for the best GPU, 'webgpu' with its extra, or "
+                "install a build that has it"
             )
         self._provider = offered[name]
         try:
@@ -35,8 +36,8 @@ class OtherProvider(Device):
             self.work_out()
         except Exception as error:
             raise DeviceError(
-                f"device {name!r} does not load: {explain(error)}; install its libraries, "
-                "or use device='auto'"
+                f"device {name!r} does not load: {explain(error).rstrip('.')}; install its "
+                "libraries, or use device='auto'"
             ) from None
 
     @functools.cached_property
