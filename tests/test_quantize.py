@@ -238,15 +238,27 @@ def test_errors_agreement_and_the_margins_coverage():
     found = measuring.compare("y", expected, actual)
     assert (found.error, found.worst, found.agreement) == pytest.approx(((4 / 50) ** 0.5, 0.4, 0.5))
     assert measuring.compare("embedding", expected, actual).agreement is None
-    assert measuring.error_of([np.arange(4)], [np.array([0, 1, 2, 9])]).value == 0.25
+    assert measuring.Distance([np.arange(4)], [np.array([0, 1, 2, 9])]).value == 0.25
     for nothing in (np.zeros((0, 2), np.float32), np.zeros((1, 0), np.float32)):
         assert measuring.compare("y", [*expected, nothing], [*actual, nothing]).agreement == 0.5
     for wrong in (np.float32([[np.nan, 4]]), np.float32([3, 4])):
-        assert measuring.error_of(expected[:1], [wrong]).value == np.inf
+        assert measuring.Distance(expected[:1], [wrong]).value == np.inf
     for count in (4, 16):
         noises = (floats(count, 16, seed=seed) / 20 for seed in range(500))
-        trials = [measuring.error_of(np.ones((count, 16)), 1 + noise) for noise in noises]
-        assert 0.93 < np.mean([value + margin >= 0.05 for value, margin in trials]) < 0.995
+        trials = [measuring.Distance(np.ones((count, 16)), 1 + noise) for noise in noises]
+        assert 0.95 < np.mean([found.value + found.margin() >= 0.05 for found in trials]) < 0.998
+
+
+def test_the_margin_allows_for_a_few_samples_that_carry_most_of_the_error():
+    ones, truth = np.ones((32, 1)), np.exp(0.8**2) / 100  # Of a log-normal's square.
+    noises = (np.exp(0.8 * floats(32, 1, seed=seed)) / 100 for seed in range(300))
+    trials = [measuring.Distance(ones, ones + noise) for noise in noises]
+    assert np.mean([found.value + found.margin() >= truth for found in trials]) > 0.87
+
+
+def test_one_slight_difference_among_equal_answers_has_a_slight_margin():
+    (nearly := np.ones((16, 1)))[0] += 1e-4
+    assert 0 < measuring.Distance(np.ones((16, 1)), nearly).margin() < 1e-4
 
 
 def test_the_speed_up_is_the_median_of_turns_on_the_same_sample(monkeypatch):

@@ -62,11 +62,11 @@ def _why_not(attempts: list[Attempt], max_error: float) -> str:
 
 def _as_text(best: Attempt, count: int, target: Path) -> str:
     width = max(len("output"), *(len(output.name) for output in best.outputs))
-    lines = [f"{'output':{width}}  {'error':>12}  worst sample  same top class"]
+    lines = [f"{'output':{width}}     error  may reach  worst sample  same top class"]
     for output in best.outputs:
-        error = f"{output.error:.1%} ±{output.margin:.1%}"
+        errors = f"{output.error:8.1%}  {output.reach:9.1%}  {output.worst:12.1%}"
         agreement = "" if output.agreement is None else f"{output.agreement:.1%}"
-        lines.append(f"{output.name:{width}}  {error:>12}  {output.worst:12.1%}  {agreement:>14}")
+        lines.append(f"{output.name:{width}}  {errors}  {agreement:>14}")
     lines += [
         f"Measured on {count} samples that calibration did not see, or on all if that is worse.",
         f"Wrote '{target}': {best.form}, with {best.nodes} nodes in int8 and "

@@ -16,7 +16,7 @@ from .._planning.graph import attribute
 from .._vocabulary import now_ms
 from .._vocabulary.plan import Feeds
 from .floats import CONVOLUTION, FloatModel
-from .measuring import error_of
+from .measuring import Distance
 
 _WEIGHT_STEPS = 64
 _MOST_SAMPLES, _PATIENCE_MS = 4, 20_000
@@ -58,7 +58,7 @@ class Switchboard:
             switched = {f"{name}on": np.array(True), node.input[1]: self._rounded(node)}
             actual = [self._session.run(self._outputs, feeds | switched) for feeds in samples]
             pairs = zip(zip(*expected, strict=True), zip(*actual, strict=True), strict=True)
-            harm[name] = max(error_of(*pair).value for pair in pairs)
+            harm[name] = max(Distance(*pair).value for pair in pairs)
             progress(len(harm) / len(candidates))
         return harm
 

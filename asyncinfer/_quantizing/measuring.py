@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +17,8 @@ from .._vocabulary.plan import Feeds
 _SCORES, _NO_SCORES = "logit|score|prob|class|softmax", "embed|hidden|pool|feature|box"
 # Student's t at 97.5%, which is nearly straight in the reciprocal of the degrees of freedom.
 _T = {math.inf: 1.96, 10: 2.228, 5: 2.571, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
+_RESAMPLES = 1000
 _TIMING_MS, _LEAST_PAIRS = 3000.0, 7
-
-
-class Distance(NamedTuple):
-    value: float
-    margin: float
-    """Of its 95% interval, for the choice of samples."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +26,7 @@ class OutputError:
     name: str
     error: float
     margin: float
+    """Up to the top of its 95% interval, for the choice of samples."""
     worst: float
     """Of any one sample."""
     agreement: float | None
@@ -47,30 +43,43 @@ def margin_of(values: NDArray[Any]) -> float:
     return float(t * values.std(ddof=1) / len(values) ** 0.5)
 
 
-def error_of(expected: Sequence[Any], actual: Sequence[Any]) -> Distance:
+class Distance:
     """Over all samples: of floats, relative in length; of anything else, the share that differs."""
-    wrong, whole = np.array([_squares(*pair) for pair in zip(expected, actual, strict=True)]).T
-    if not whole.any() or np.isinf(wrong).any():
-        return Distance(math.inf if wrong.any() else 0.0, 0.0)
-    ratio, power = wrong.sum() / whole.sum(), 0.5
-    spread = margin_of(wrong - ratio * whole) / whole.mean() if len(whole) > 1 else 0.0
-    if expected[0].dtype.kind != "f":  # To see none differ still leaves room for three.
-        spread, power = max(spread, 3 / whole.sum()), 1.0
-    return Distance(float(ratio**power), float((ratio + spread) ** power - ratio**power))
+
+    def __init__(self, expected: Sequence[Any], actual: Sequence[Any]) -> None:
+        pairs = zip(expected, actual, strict=True)
+        self._wrong, self._whole = wrong, whole = np.array([_squares(*pair) for pair in pairs]).T
+        self._is_float = expected[0].dtype.kind == "f"
+        self._power = 0.5 if self._is_float else 1.0
+        self._ratio = wrong.sum() / whole.sum() if whole.any() else math.inf if wrong.any() else 0.0
+        self.value = float(self._ratio**self._power)
+
+    def margin(self) -> float:
+        wrong, whole, ratio = self._wrong, self._whole, self._ratio
+        if not whole.any() or math.isinf(ratio):
+            return 0.0
+        excess = (wrong - ratio * whole) / whole.mean()
+        if self._is_float:  # At worst, every sample is like the worst one.
+            least = min(_bootstrap_margin(wrong, whole), excess.max())
+        else:  # To see none differ still leaves room for three.
+            least = 3 / whole.sum()
+        spread = max(least, margin_of(excess) if len(whole) > 1 else 0.0)
+        return float((ratio + spread) ** self._power - self.value)
 
 
 def compare(name: str, expected: Sequence[Any], actual: Sequence[Any]) -> OutputError:
     """Some of `expected` must not be empty."""
     pairs, agreement = list(zip(expected, actual, strict=True)), None
-    error, margin = error_of(expected, actual)
+    distance = Distance(expected, actual)
+    error = distance.value
     first = next(own for own in expected if own.size)
     could_be = first.dtype.kind == "f" and first.ndim and first.shape[-1] > 1 and error < math.inf
     is_row = first.ndim == 2 and not re.search(_NO_SCORES, name.lower())
     if could_be and (is_row or re.search(_SCORES, name.lower())):
         same = [np.ravel(own.argmax(-1) == other.argmax(-1)) for own, other in pairs if own.size]
         agreement = float(np.concatenate(same).mean())
-    worst = max(error_of([own], [other]).value for own, other in pairs)
-    return OutputError(name, error, margin, worst, agreement)
+    worst = max(Distance([own], [other]).value for own, other in pairs)
+    return OutputError(name, error, distance.margin(), worst, agreement)
 
 
 def speed_up(before: Any, after: Any, samples: Sequence[Feeds]) -> tuple[float, float]:
@@ -86,6 +95,25 @@ def speed_up(before: Any, after: Any, samples: Sequence[Feeds]) -> tuple[float, 
     while len(pairs) < _LEAST_PAIRS or (now_ms() < until_ms and len(pairs) < 200):
         pairs.append((took_ms(before), took_ms(after)))
     return median(slow / quick for slow, quick in pairs), median(slow for slow, _ in pairs)
+
+
+def _bootstrap_margin(wrong: NDArray[Any], whole: NDArray[Any]) -> float:
+    """Above the ratio of their sums, by bootstrap-t.
+
+    Where a few samples carry most of the error, as near a classifier's boundary, Student's t alone
+    falls short one time in four.
+    """
+
+    def estimate(wrong: NDArray[Any], whole: NDArray[Any]) -> tuple[Any, Any]:
+        ratio = wrong.sum(1) / whole.sum(1)
+        return ratio, (wrong - ratio[:, None] * whole).std(1) / whole.mean(1)
+
+    rows = np.random.default_rng(0).integers(len(whole), size=(_RESAMPLES, len(whole)))
+    with np.errstate(all="ignore"):  # A resample may have no spread.
+        (ratio,), (spread,) = estimate(wrong[None], whole[None])
+        ratios, spreads = estimate(wrong[rows], whole[rows])
+        pivots = np.nan_to_num((ratio - ratios) / spreads)
+        return float(np.quantile(pivots, 0.975, method="lower") * spread)
 
 
 def _squares(expected: Any, actual: Any) -> tuple[float, float]:

@@ -149,7 +149,7 @@ class Search:
         attempt.model = model
         self._report(
             f"{form.name}: {len(names)} of {len(source.candidates)} nodes, {work:.0%} of the work, "
-            f"error {attempt.worst.error:.1%} ±{attempt.worst.margin:.1%}",
+            f"error {attempt.worst.error:.1%}, perhaps {attempt.worst.reach:.1%}",
             None,
         )
         return attempt
