@@ -333,6 +333,18 @@ def test_closing_spares_a_reply_only_while_a_fork_goes_on(shared_runtime, load, 
     assert not goes_on or reply.wait() == plain_loop(appending())([1], 9)
 
 
+def test_a_spared_reply_ends_with_the_last_of_its_forks(shared_runtime, load):
+    chat = load(appending()).generator()
+    with stopped(shared_runtime):
+        reply, forks = chat.generate([1], max_tokens=9), [chat.fork(), chat.fork()]
+        chat.fork().close()
+        forks[1].generate([2], max_tokens=1)
+        for each in chat, *forks:
+            assert not reply.done()
+            each.close()
+        assert reply.done()
+
+
 @pytest.mark.parametrize("priority", [0, 1])
 def test_characters_share_the_time_unless_one_has_priority(shared_runtime, load, priority):
     def ended_ms(reply):

@@ -31,6 +31,8 @@ class ReplyState(JobState):
     """The replies of its conversation that were in progress when this was asked for."""
     inherits: Sequence["ReplyState"] = ()
     """Likewise another's, when that was forked. Nobody here would know that one was cancelled."""
+    is_disowned = False
+    """Its own conversation has been reset, so it goes on only for its `heirs`."""
     given = 0
     """How many tokens the caller has had."""
 

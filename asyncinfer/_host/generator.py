@@ -165,11 +165,12 @@ class Generator:
     def reset(self) -> None:
         """Cancel its replies, except those that a fork goes on from, and start afresh."""
         with self._connection.lock:
-            for reply in reversed(self._pending):
-                if not reply.heirs:
-                    self._connection.apply(self._connection.ledger.cancel, reply)
-            for reply in self._inherited:
+            for reply in self._pending:
+                reply.is_disowned = True
+            for reply in reversed(self._inherited + self._pending):
                 reply.heirs.discard(self)
+                if reply.is_disowned and not reply.heirs:
+                    self._connection.apply(self._connection.ledger.cancel, reply)
             self._link, self._inherited, self._pending = None, [], []
 
     def close(self) -> None:
