@@ -242,9 +242,12 @@ def test_under_auto_a_model_that_crashes_the_gpus_planner_runs_on_the_cpu(calls,
         "_planning",
         "import asyncinfer._planning.planner as p; p.Planner._run_by_nodes = lambda *_: os._exit(9)",
     )
-    with asyncinfer.Runtime(source := chain(batch=2)) as runtime:
-        assert_identical(runtime.submit(floats(2, 8)).wait(), plain(source, floats(2, 8)))
-    with asyncinfer.Runtime(source, device="cuda") as runtime:
+    for source in chain(batch=2), chain(batch="N"):
+        with asyncinfer.Runtime(source, slice_ms=0) as runtime:
+            job = runtime.submit(floats(2, 8))
+            assert_identical(job.wait(), plain(source, floats(2, 8)))
+            assert job.timing.slices > 1 and runtime.plan.device == "cpu"
+    with asyncinfer.Runtime(chain(batch=2), device="cuda") as runtime:
         runtime.wait_ready()
         assert runtime.plan.device == "cuda:0" and runtime.plan.provisional
 

@@ -128,8 +128,8 @@ class Launcher:
         if run.program or loader.has_failed:
             return False
         loader.give_way_to(run.shapes)
-        if not loader.is_busy and not run.has_asked:
-            run.has_asked = True
+        if not loader.is_busy and run.asked_on != run.model.device.name:
+            run.asked_on = run.model.device.name
             loader.plan(run.shapes, lambda: run.private_feeds(self._place.host_memory), None)
         return loader.is_busy
 

@@ -121,7 +121,7 @@ class Loader:
         entry, self.is_planning, self._planning_for = self.model.entry, True, shapes
         self._services.files.launch(feeds, ask)
 
-    def fail(self, shapes: Shapes, error: Exception) -> None:
+    def fail(self, shapes: Shapes, error: Exception, *, is_unchecked: bool = False) -> None:
         """The model goes on uncut, or with the plans that it has, and tries again later."""
         model, config = self.model, self._services.config
         self.is_planning = False
@@ -129,9 +129,7 @@ class Loader:
             self.open()
             return
         reason = f"it could not be cut ({explain(error)})"
-        # With no plan, a GPU's answers may be unchecked, and its whole runs would hold up frames.
-        is_adrift = model.device.is_gpu and not model.programs
-        if is_adrift and self._falls_back(f"on {model.device.name} {reason}"):
+        if is_unchecked and self._falls_back(f"on {model.device.name} {reason}"):
             return
         cost = model.cost(shapes)
         plan = Plan.uncut(
@@ -224,7 +222,9 @@ class Loader:
     def _on_cut(self, shapes: Shapes, programs: list[Program] | Exception) -> None:
         self._request, self.is_planning = None, False
         if isinstance(programs, Exception):
-            self.fail(shapes, programs)
+            # Only a plan shows that a GPU's answers have been held against the CPU's.
+            is_unchecked = self.model.device.is_gpu and not self.model.programs
+            self.fail(shapes, programs, is_unchecked=is_unchecked)
         elif programs:
             self._failure = None
             self.model.adopt(programs)

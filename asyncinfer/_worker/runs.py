@@ -43,8 +43,10 @@ class Run(Task):
     is_priced = has_started = False
     staged: list[Submit] | None = None
     """The jobs whose inputs `values` has ready on a GPU."""
-    wants_plan = has_asked = False
-    """No plan suits it; and one has been asked for with its inputs."""
+    wants_plan = False
+    """No plan suits it."""
+    asked_on = ""
+    """The device for which one has been asked for with its inputs."""
     verdict: Error | None = None
     """What it is to end with, once its executor has let go."""
     started_ms = compute_ms = cost_ms = waited_from_ms = 0.0
