@@ -139,6 +139,11 @@ FINDS_NOTHING = build(
     w=floats(8, 8),
     none=np.array([0]),
 )
+FINDS_ONE = build(
+    "g (float[1, 8] x) => (y) { e = Equal(x, last) on = Cast<to = 1>(e) y = MatMul(on, w) }",
+    w=floats(8, 8),
+    last=X["x"][-1],
+)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +161,8 @@ FINDS_NOTHING = build(
         (chain(), "nowhere.npz", [], "nowhere.npz"),
         (chain(0), X, [], "no convolution or product"),
         (NOISY, X, [], "differs from itself"),
-        (FINDS_NOTHING, X, [], "'y' is empty on every sample"),
+        (FINDS_NOTHING, X, [], "'y' is empty or zero on all but 0"),
+        (FINDS_ONE, X, [], "'y' is empty or zero on all but 1"),
         (b"junk", X, [], "not an ONNX model"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -243,6 +249,9 @@ def test_errors_agreement_and_the_margins_coverage():
         assert measuring.compare("y", [*expected, nothing], [*actual, nothing]).agreement == 0.5
     for wrong in (np.float32([[np.nan, 4]]), np.float32([3, 4])):
         assert measuring.Distance(expected[:1], [wrong]).value == np.inf
+    for masked in (np.float32([[-np.inf, 0]]), np.float32([[np.nan, np.nan]])):
+        assert measuring.Distance([*expected, masked], [*expected, masked]).value == 0
+        assert measuring.Distance([*expected, masked], [*expected, actual[0]]).value == np.inf
     for count in (4, 16):
         noises = (floats(count, 16, seed=seed) / 20 for seed in range(500))
         trials = [measuring.Distance(np.ones((count, 16)), 1 + noise) for noise in noises]

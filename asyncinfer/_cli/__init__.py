@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import math
 import os
 import re
@@ -21,6 +22,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # The commands run ORT in t
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows lacks most letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(importlib.import_module(f".{arguments.command}", __name__).run(arguments))
     except (Error, OSError) as error:

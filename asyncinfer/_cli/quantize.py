@@ -1,11 +1,10 @@
 """`asyncinfer quantize`: an int8 model whose error has been measured, or the reason for none."""
 
+import json
 import tempfile
 from argparse import Namespace
 from dataclasses import asdict, replace
 from pathlib import Path
-
-import msgspec
 
 from .. import ModelError, UsageError
 from .._quantizing.floats import FloatModel
@@ -40,7 +39,8 @@ def run(arguments: Namespace) -> int:
     counts = {"calibrated_on": len(search.calibration), "measured_on": len(search.held_out)}
     if arguments.json:
         found = asdict(replace(best, model=None)) | counts | {"model": str(target)}
-        print(msgspec.json.encode(found).decode())  # JSON has no infinity, and this writes null.
+        # JSON has no infinity.
+        print(json.dumps(json.loads(json.dumps(found), parse_constant=lambda _: None)))
     else:
         print(_as_text(best, len(search.held_out), target))
     return 0

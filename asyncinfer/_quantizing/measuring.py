@@ -17,7 +17,7 @@ from .._vocabulary.plan import Feeds
 _SCORES, _NO_SCORES = "logit|score|prob|class|softmax", "embed|hidden|pool|feature|box"
 # Student's t at 97.5%, which is nearly straight in the reciprocal of the degrees of freedom.
 _T = {math.inf: 1.96, 10: 2.228, 5: 2.571, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
-_RESAMPLES = 1000
+_BATCHES, _RESAMPLES = 10, 100
 _TIMING_MS, _LEAST_PAIRS = 3000.0, 7
 
 
@@ -108,10 +108,11 @@ def _bootstrap_margin(wrong: NDArray[Any], whole: NDArray[Any]) -> float:
         ratio = wrong.sum(1) / whole.sum(1)
         return ratio, (wrong - ratio[:, None] * whole).std(1) / whole.mean(1)
 
-    rows = np.random.default_rng(0).integers(len(whole), size=(_RESAMPLES, len(whole)))
+    dice, count = np.random.default_rng(0), len(whole)
+    batches = (dice.integers(count, size=(_RESAMPLES, count)) for _ in range(_BATCHES))
     with np.errstate(all="ignore"):  # A resample may have no spread.
         (ratio,), (spread,) = estimate(wrong[None], whole[None])
-        ratios, spreads = estimate(wrong[rows], whole[rows])
+        ratios, spreads = np.hstack([estimate(wrong[rows], whole[rows]) for rows in batches])
         pivots = np.nan_to_num((ratio - ratios) / spreads)
         return float(np.quantile(pivots, 0.975, method="lower") * spread)
 
@@ -123,5 +124,7 @@ def _squares(expected: Any, actual: Any) -> tuple[float, float]:
         return float((expected != actual).sum()), expected.size
     whole = float(np.square(expected[np.isfinite(expected)], dtype=np.float64).sum())
     if not whole:
-        return float(np.nan_to_num(np.square(actual, dtype=np.float64).sum(), nan=math.inf)), 0.0
+        differs = (expected != actual) & ~(np.isnan(expected) & np.isnan(actual))
+        wrong = float(np.square(actual[differs] - expected[differs], dtype=np.float64).sum())
+        return math.inf if math.isnan(wrong) else wrong, 0.0
     return relative_error(expected, actual) ** 2 * whole, whole

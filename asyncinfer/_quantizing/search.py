@@ -21,6 +21,7 @@ from .measuring import OutputError, compare, speed_up
 
 LEAST_SAMPLES = _RUNS = 8
 LEAST_SPEED_UP = 1.1
+_LEAST_TELLING = 3
 _NEGLIGIBLE = 0.05
 """Of the work. Less than this is worth no other form."""
 _PRECISION, _BISECTIONS, _ROOM = 0.015, 3, 0.75
@@ -70,10 +71,12 @@ class Search:
                 ) from None
         self._expected = list(zip(*answers, strict=True))
         for name, values in zip(self._names, self._expected, strict=True):
-            if not any(value.size for value in _halves(values)[1]):
+            filled = [value for value in _halves(values)[1] if value.size]
+            telling = sum(value.dtype.kind != "f" or value.any() for value in filled)
+            if not filled or 0 < telling < _LEAST_TELLING:  # Zeros that stay zeros are no error.
                 raise InputError(
-                    f"{name!r} is empty on every sample that is to measure its error; give "
-                    "samples in which the model finds something"
+                    f"{name!r} is empty or zero on all but {telling} of the samples that are to "
+                    "measure its error; give more in which the model finds something"
                 )
         for noise in self._errors(source.session):
             if noise.error and not self._are_within([noise]):
