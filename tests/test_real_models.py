@@ -21,7 +21,11 @@ def tokens(rows, length):
     return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
 
 
-def check(runtime, load, path, inputs, slice_ms):
+def check(runtime, load, path, inputs, share):
+    """Each slice is to take that share of the model's time, however fast the machine."""
+    (uncut := load(path, slice_ms=1000, example=inputs[0])).wait_ready()
+    slice_ms = share * uncut.plan.whole_ms
+    uncut.unload()
     model, reference = load(path, slice_ms=slice_ms, example=inputs[0]), session(path)
     model.wait_ready()
     assert model.plan.reason is None and len(model.plan.slices) > 3
@@ -32,12 +36,12 @@ def check(runtime, load, path, inputs, slice_ms):
 
 
 @pytest.mark.parametrize(
-    ("name", "slice_ms"), [("model", 0), ("model", 0.15), ("model_quantized", 0.5)]
+    ("name", "share"), [("model", 0), ("model", 0.01), ("model_quantized", 0.05)]
 )
 @pytest.mark.needs("hub")
-def test_minilm_at_five_sizes(shared_runtime, load, name, slice_ms):
+def test_minilm_at_five_sizes(shared_runtime, load, name, share):
     sizes = (1, 64), (1, 3), (2, 17), (3, 40), (1, 100), (1, 64)
-    check(shared_runtime, load, minilm(name), [tokens(*size) for size in sizes], slice_ms)
+    check(shared_runtime, load, minilm(name), [tokens(*size) for size in sizes], share)
 
 
 @pytest.mark.needs("hub")
@@ -53,7 +57,7 @@ def test_piper_with_its_noise_turned_off(shared_runtime, load):
         }
         for n in (12, 7)
     ]
-    check(shared_runtime, load, path, inputs, None)
+    check(shared_runtime, load, path, inputs, 0.05)
 
 
 @pytest.mark.parametrize("name", ["resnet50", "shufflenet", "inception_v1"])
@@ -63,4 +67,4 @@ def test_classic_networks(shared_runtime, load, name):
     outputs = [node.output[0] for node in onnx.load(path).graph.node if node.op_type == "Relu"][::9]
     model = onnx.load(path)
     model.graph.output.extend(onnx.ValueInfoProto(name=output) for output in outputs)
-    check(shared_runtime, load, model.SerializeToString(), [floats(1, 3, 224, 224)], 0.25)
+    check(shared_runtime, load, model.SerializeToString(), [floats(1, 3, 224, 224)], 0.01)
