@@ -40,7 +40,7 @@ def check(runtime, load, path, inputs, share):
 )
 @pytest.mark.needs("hub")
 def test_minilm_at_five_sizes(shared_runtime, load, name, share):
-    sizes = (1, 64), (1, 3), (2, 17), (3, 40), (1, 100), (1, 64)
+    sizes = (1, 256), (1, 3), (2, 17), (3, 40), (1, 100), (1, 256)
     check(shared_runtime, load, minilm(name), [tokens(*size) for size in sizes], share)
 
 
