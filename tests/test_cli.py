@@ -56,7 +56,6 @@ def test_mistakes_get_one_line(tmp_path, capsys, arguments, words):
     assert words in capsys.readouterr().err
 
 
-@pytest.mark.needs("gl")
 def test_a_name_that_the_output_cannot_encode_is_escaped(tmp_path):
     options = {"env": {"PYTHONIOENCODING": "cp1252"}, "check": False}
     (path := tmp_path / "m.onnx").write_bytes(
@@ -66,6 +65,7 @@ def test_a_name_that_the_output_cannot_encode_is_escaped(tmp_path):
     assert done.returncode == 0 and r"node '\u6a21'" in done.stdout
 
 
+@pytest.mark.needs("gl")
 def test_doctor_reports_and_names_a_clash_of_packages(tmp_path):
     assert "pip uninstall" not in python("-m", "asyncinfer", "doctor", check=False).stdout
     for name in ("onnxruntime", "onnxruntime_gpu", "onnxruntime_directml"):
@@ -181,6 +181,6 @@ def test_a_built_wheel_runs_outside_the_checkout(tmp_path, small):
         "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl")
     )
     assert (tmp_path / "site/asyncinfer/py.typed").exists()
-    script = f"import sys; sys.path.insert(0, 'site'); import asyncinfer._cli as c; print(c.__file__); c.main(['plan', {small!r}])"
+    script = f"import sys; sys.path.insert(0, 'site'); import asyncinfer._cli as c; print(c.__file__); c.main(['plan', {small!r}, '--slice-ms=0'])"
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
-    assert "site/asyncinfer" in printed and " on cpu: " in printed
+    assert "site/asyncinfer" in printed and "slices on cpu" in printed

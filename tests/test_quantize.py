@@ -204,12 +204,10 @@ def test_images_become_what_a_job_would_get(quantize, tmp_path, load):
         "--size",
         "64x32",
     ]
-    assert quantize(detector(0, 0), "photos", "--json", *flags)["measured_on"] == 4
-    (tmp_path / "out.onnx").rename(folder / "old.onnx")
     picture = (folder / "2.PNG").read_bytes()
     refusal = quantize(detector(0, 0), "photos", *flags, "-o", "photos/more/2.PNG")
     assert "one of the inputs" in refusal and (folder / "2.PNG").read_bytes() == picture
-    (folder / "old.onnx").rename("out.onnx")
+    assert quantize(detector(0, 0), "photos", "--json", *flags)["measured_on"] == 4
     (model := load("out.onnx")).wait_ready()
     options = {"mean": (0.4, 0.5, 0.6), "pad": 114, "channels": "bgr", "size": (64, 32)}
     job = model.submit(
@@ -255,7 +253,7 @@ def test_errors_agreement_and_the_margins_coverage():
     for count in (4, 16):
         noises = (floats(count, 16, seed=seed) / 20 for seed in range(500))
         trials = [measuring.Distance(np.ones((count, 16)), 1 + noise) for noise in noises]
-        assert 0.95 < np.mean([found.value + found.margin() >= 0.05 for found in trials]) < 0.998
+        assert 0.95 < np.mean([found.value + found.margin() >= 0.05 for found in trials]) < 0.995
 
 
 def test_the_margin_allows_for_a_few_samples_that_carry_most_of_the_error():
