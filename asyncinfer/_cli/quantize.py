@@ -4,6 +4,7 @@ import json
 import tempfile
 from argparse import Namespace
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 
 from .. import ModelError, UsageError
@@ -24,7 +25,7 @@ def run(arguments: Namespace) -> int:
     with tempfile.TemporaryDirectory() as folder, progress_bar() as bar:
         task = bar.add_task("reading the model", total=1)
         source = FloatModel(arguments.model, Path(folder), arguments.threads or 0)
-        inputs = *source.files, *sample_files(arguments.inputs)
+        inputs = chain(source.files, sample_files(arguments.inputs))
         if target.exists() and any(map(target.samefile, inputs)):
             raise UsageError(f"'{target}' is one of the inputs; give -o another name")
         samples = read_samples(arguments, source.signature.inputs)

@@ -50,8 +50,10 @@ def read_samples(arguments: Namespace, specs: tuple[TensorSpec, ...]) -> list[di
     return list(samples.values())
 
 
-def sample_files(path: Path) -> list[Path]:
-    return [path, *filter(_is_picture, _files(path, set()) if path.is_dir() else ())]
+def sample_files(path: Path) -> Iterator[Path]:
+    yield path
+    if path.is_dir():
+        yield from filter(_is_picture, _files(path, set()))
 
 
 def _rows(path: Path, specs: tuple[TensorSpec, ...]) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -51,8 +51,11 @@ class Distance:
         self._wrong, self._whole = wrong, whole = np.array([_squares(*pair) for pair in pairs]).T
         self._is_float = expected[0].dtype.kind == "f"
         self._power = 0.5 if self._is_float else 1.0
-        self._ratio = wrong.sum() / whole.sum() if whole.any() else math.inf if wrong.any() else 0.0
+        self._ratio = _ratio(wrong.sum(), whole.sum())
         self.value = float(self._ratio**self._power)
+
+    def worst(self) -> float:
+        return float(max(map(_ratio, self._wrong, self._whole)) ** self._power)
 
     def margin(self) -> float:
         wrong, whole, ratio = self._wrong, self._whole, self._ratio
@@ -78,8 +81,7 @@ def compare(name: str, expected: Sequence[Any], actual: Sequence[Any]) -> Output
     if could_be and (is_row or re.search(_SCORES, name.lower())):
         same = [np.ravel(own.argmax(-1) == other.argmax(-1)) for own, other in pairs if own.size]
         agreement = float(np.concatenate(same).mean())
-    worst = max(Distance([own], [other]).value for own, other in pairs)
-    return OutputError(name, error, distance.margin(), worst, agreement)
+    return OutputError(name, error, distance.margin(), distance.worst(), agreement)
 
 
 def speed_up(before: Any, after: Any, samples: Sequence[Feeds]) -> tuple[float, float]:
@@ -115,6 +117,10 @@ def _bootstrap_margin(wrong: NDArray[Any], whole: NDArray[Any]) -> float:
         ratios, spreads = np.hstack([estimate(wrong[rows], whole[rows]) for rows in batches])
         pivots = np.nan_to_num((ratio - ratios) / spreads)
         return float(np.quantile(pivots, 0.975, method="lower") * spread)
+
+
+def _ratio(wrong: float, whole: float) -> float:
+    return wrong / whole if whole else math.inf if wrong else 0.0
 
 
 def _squares(expected: Any, actual: Any) -> tuple[float, float]:
