@@ -32,7 +32,8 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("device", nargs="?", default="webgpu")
 parser.add_argument("--short", action="store_true")
 parser.add_argument("--part", help=argparse.SUPPRESS)
-DEVICE, IS_SHORT, PART = vars(parser.parse_args()).values()
+options = parser.parse_args()
+DEVICE, IS_SHORT, PART = options.device, options.short, options.part
 TOLERATED = 0.01
 
 

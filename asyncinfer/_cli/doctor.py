@@ -22,13 +22,13 @@ from .._transport import system
 from ..gl._api import Api
 from ..gl._cuda import Bridge
 
-_PACKAGES = (
-    "asyncinfer", "onnxruntime-gpu", "onnxruntime", "onnxruntime-directml", "onnxruntime-ep-webgpu",
-    "cuda-bindings", "onnx", "numpy", "trio", "PyOpenGL",
-)  # fmt: skip
-_PATIENCE_S = 30
 _BUILDS = "onnxruntime-directml", "onnxruntime", "onnxruntime-gpu"
 """Of those that are installed, the last is the one to keep."""
+_PACKAGES = (
+    "asyncinfer", *reversed(_BUILDS), "onnxruntime-ep-webgpu", "cuda-bindings",
+    "onnx", "numpy", "trio", "PyOpenGL",
+)  # fmt: skip
+_PATIENCE_S = 30
 _NVIDIA = 0x10DE
 _GPU_MAKERS = {
     _NVIDIA: "NVIDIA",

@@ -66,7 +66,7 @@ def read_file(path: str, label: str, read: Callable[[Path], Any]) -> Any:
     """Read one of the user's files, or say why that cannot be done."""
     try:
         if os.path.exists(path) and not os.path.isfile(path):
-            raise ModelError(f"{label} is not a file; give the path of the .onnx file itself")
+            raise ModelError(f"{label} is not a file; give the path of the file itself")
         return read(Path(path))
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {label}: {getattr(error, 'strerror', error)}") from None

@@ -122,7 +122,10 @@ class Loader:
         self._services.files.launch(feeds, ask)
 
     def fail(self, shapes: Shapes, error: Exception, *, is_unchecked: bool = False) -> None:
-        """The model goes on uncut, or with the plans that it has, and tries again later."""
+        """The model goes on uncut, or with the plans that it has, and tries again later.
+
+        If its GPU's answers are unchecked, it moves to the CPU where it may.
+        """
         model, config = self.model, self._services.config
         self.is_planning = False
         if model.entry and not model.entry.exists():
