@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import get_args
 
 from .. import Error, __version__
-from .._pictures.fitting import Fit, Layout
+from .._pictures.fitting import Align, Fit, Layout
 from .._pictures.recipe import Order
 from .._vocabulary.plan import DEFAULT_SLICE_MS
 
@@ -136,6 +136,7 @@ def _quantize_options(sub: argparse.ArgumentParser) -> None:
     )
     images = sub.add_argument_group("for images, as in Picture; --fit and --scale are needed")
     images.add_argument("--fit", type=str.lower, choices=get_args(Fit))
+    images.add_argument("--align", type=str.lower, choices=get_args(Align))
     for name, example in {"scale": "1/255", "mean": "R,G,B", "std": "R,G,B", "pad": "114"}.items():
         images.add_argument(f"--{name}", type=_numbers, metavar=example)
     images.add_argument(

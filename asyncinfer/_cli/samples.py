@@ -20,7 +20,7 @@ from .loading import console, read_arrays
 
 Sample = dict[str, Any]
 
-PICTURE_OPTIONS = "fit", "scale", "mean", "std", "pad", "channels", "size", "layout"
+PICTURE_OPTIONS = "fit", "align", "scale", "mean", "std", "pad", "channels", "size", "layout"
 _NO_PICTURES = "BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"
 """Pillow recognises these, but cannot decode them alone."""
 _SYSTEM_FOLDERS = frozenset({

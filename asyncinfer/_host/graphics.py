@@ -5,9 +5,11 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._transport import counters
 from .._vocabulary.errors import Error, UsageError
+from .._vocabulary.messages import Block
 from .._vocabulary.plan import Shape, TensorSpec
 from . import inputs, intake
 from .connection import Connection
@@ -58,6 +60,10 @@ class RuntimePort:
     def place(self, dtype: np.dtype[Any], shape: Shape) -> Placed:
         """An array to fill, which the worker will read where it lies."""
         return inputs.place(dtype, shape, self._connection.arena)
+
+    def allocate(self, nbytes: int) -> tuple[Block, NDArray[np.uint8]]:
+        """Room for pixels that the worker is to resize."""
+        return inputs.allocate(self._connection.arena, nbytes)
 
     def snapshot(self, given: Any) -> Any:
         return inputs.snapshot(given, self._connection.arena)

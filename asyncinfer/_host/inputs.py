@@ -1,5 +1,6 @@
 """A job's own copy of its inputs: what it will weigh, taking it, and reading it back."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -75,14 +76,16 @@ def place(dtype: np.dtype[Any], shape: Shape, arena: Arena) -> Placed:
     return Placed(packed, array)
 
 
-def copy_pictures(value: Any, arena: Arena) -> Copied | None:
-    def allocate(nbytes: int) -> tuple[Block, NDArray[np.uint8]]:
-        packed, owner = place(np.dtype(np.uint8), (nbytes,), arena)
-        assert type(packed.data) is Block
-        return packed.data, owner
+def allocate(arena: Arena, nbytes: int) -> tuple[Block, NDArray[np.uint8]]:
+    """A block that the worker can read, and its bytes. It is freed when they are dropped."""
+    packed, owner = place(np.dtype(np.uint8), (nbytes,), arena)
+    assert type(packed.data) is Block
+    return packed.data, owner
 
+
+def copy_pictures(value: Any, arena: Arena) -> Copied | None:
     pictures = as_batch(value)
-    return Copied(pictures, allocate) if pictures else None
+    return Copied.of(pictures, functools.partial(allocate, arena)) if pictures else None
 
 
 def size_of(value: Any, depth: int = 0) -> int:
@@ -96,7 +99,7 @@ def size_of(value: Any, depth: int = 0) -> int:
         return sum([size_of(item, depth + 1) for item in value.values()])
     elif kind is Picture:
         size = value.nbytes
-    elif kind is Placed:
+    elif kind is Placed or kind is Copied:
         size = value.owner.nbytes
     elif isinstance(value, str | bytes):
         size = 8 + len(value)
@@ -119,7 +122,7 @@ def snapshot(value: Any, arena: Arena | None) -> Any:
     """Copy inputs that have passed `size_of`, for a model that has yet to say what it takes."""
     if isinstance(value, Mapping):
         return {name: snapshot(item, arena) for name, item in value.items()}
-    if type(value) is Placed or value is None or isinstance(value, str | bytes | int | float):
+    if value is None or isinstance(value, Placed | Copied | str | bytes | int | float):
         return value
     if arena and isinstance(value, Claimant):
         return claim_of(value, arena)

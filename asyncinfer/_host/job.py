@@ -3,12 +3,15 @@
 import functools
 import inspect
 from collections.abc import Callable, Generator
-from typing import Any, Literal, NoReturn
+from numbers import Integral
+from typing import Any, Literal, NoReturn, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._pictures.fitting import to_source
+from .._pictures.coordinates import to_source, unpad
+from .._pictures.fitting import Layout, Placement
+from .._pictures.recipe import one_of
 from .._vocabulary.errors import UnfinishedError, UsageError
 from .._vocabulary.records import Timing
 from . import callbacks
@@ -135,9 +138,35 @@ class Job:
         The last axis holds x, y pairs: 2 numbers for a point, 4 for the corners of a box. For a
         batch of pictures, the first axis runs over them.
         """
+        return to_source(self._placements(), coordinates)
+
+    def unpad(
+        self, output: ArrayLike, index: int | None = None, *, layout: Layout | None = None
+    ) -> tuple[NDArray[Any], tuple[int, int, int, int]]:
+        """Cut the bars off a mask, a depth map or a picture that the model made, of any resolution.
+
+        Gives a view of the output, and the x, y, width and height of the source that it covers.
+
+        Args:
+            index: For a batch of pictures, the one whose output this is.
+            layout: "nchw" or "nhwc", if the shape does not show whether channels come last.
+        """
+        one_of("layout", layout, (None, *get_args(Layout)))
+        placements = self._placements()
+        if index is None and len(placements) == 1:
+            index = 0
+        if not isinstance(index, Integral) or not 0 <= index < len(placements):
+            raise UsageError(
+                f"this job has {len(placements)} pictures, so call unpad(output[index], index) "
+                f"with an index below that, not {index!r}"
+            )
+        view, (x, y, width, height) = unpad(placements[index], np.asarray(output), layout)
+        return view, (x, y, width, height)
+
+    def _placements(self) -> list[Placement]:
         job = self._job
         if job.origin:
-            return to_source([job.origin.placement], coordinates)
+            return [job.origin.placement]
         if job.inputs.feeds is None:
             raise UnfinishedError(
                 "where a picture lands is not known until the model has been read"
@@ -146,7 +175,7 @@ class Job:
             raise UsageError("only a job of a Picture or of a Capture has a source")
         if any(other != placements[0] for other in placements):
             raise UsageError("this job's inputs are pictures that land in different places")
-        return to_source(placements[0], coordinates)
+        return placements[0]
 
     def _as_result(self, value: Any) -> Any:
         return self._held.as_result() if self._held else value

@@ -1,16 +1,17 @@
-"""What a model's image input is, where a source lands in it, and the way back."""
+"""What a model's image input is, and where a source lands in it."""
 
 from collections.abc import Sequence
 from itertools import combinations
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from .._vocabulary.errors import UsageError
 from .._vocabulary.plan import Shape, TensorSpec
 
 Fit = Literal["stretch", "letterbox", "crop"]
+Align = Literal["center", "corner"]
 Layout = Literal["nchw", "nhwc"]
 
 CHANNEL_COUNTS = 1, 3, 4
@@ -120,9 +121,14 @@ class Placement(NamedTuple):
     """The source pixels that are shown."""
     content: Rectangle
     """The model pixels that show them; the rest is padding."""
+    size: tuple[int, int]
+    """The width and height of the model's image."""
 
     @classmethod
-    def fit(cls, region: Rectangle, image: ImageInput, fit: Fit) -> Placement:
+    def fit(cls, region: Rectangle, image: ImageInput, fit: Fit, align: Align) -> Placement:
+        def before(spare: int) -> int:
+            return spare // 2 if align == "center" else 0
+
         (x, y, wide, tall), width, height = region, image.width, image.height
         if fit == "letterbox":
             stride = max(wide / width, tall / height)
@@ -130,26 +136,6 @@ class Placement(NamedTuple):
         elif fit == "crop":
             stride = min(wide / width, tall / height)
             kept = max(1, round(width * stride)), max(1, round(height * stride))
-            region = Rectangle(x + (wide - kept[0]) // 2, y + (tall - kept[1]) // 2, *kept)
-        left, top = (image.width - width) // 2, (image.height - height) // 2
-        return cls(region, Rectangle(left, top, width, height))
-
-
-def to_source(placements: Sequence[Placement], coordinates: ArrayLike) -> NDArray[np.float64]:
-    """With several placements, the first axis of `coordinates` runs over them."""
-    try:
-        points, count = np.asarray(coordinates, np.float64), len(placements)
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"coordinates must be one array of numbers: {error}") from None
-    if not points.size and count == 1:
-        return points
-    if not points.ndim or points.shape[-1] % 2:
-        raise UsageError(f"the last axis must hold x, y pairs, but the shape is {points.shape}")
-    if count > 1 and (points.ndim < 2 or len(points) != count):
-        raise UsageError(
-            f"the first axis must run over {count} pictures, but the shape is {points.shape}"
-        )
-    areas, contents = np.array(placements, np.float64).transpose(1, 0, 2)[:, :, None]
-    pairs = points.reshape(count, points.size // count // 2, 2) - contents[..., :2]
-    pairs = pairs * areas[..., 2:] / contents[..., 2:] + areas[..., :2]
-    return np.asarray(pairs.reshape(points.shape), np.float64)
+            region = Rectangle(x + before(wide - kept[0]), y + before(tall - kept[1]), *kept)
+        left, top = before(image.width - width), before(image.height - height)
+        return cls(region, Rectangle(left, top, width, height), (image.width, image.height))

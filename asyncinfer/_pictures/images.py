@@ -5,13 +5,14 @@ Nothing here imports Pillow, so a program that passes only arrays never pays for
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._vocabulary.errors import InputError
 from .fitting import Rectangle
+from .orientation import Orientation
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -19,14 +20,6 @@ if TYPE_CHECKING:
 _ORIENTATION_TAG = 0x0112
 _NEAREST = 0
 """The value of `Image.Resampling.NEAREST`."""
-
-
-class Orientation(NamedTuple):
-    """The steps that make stored pixels upright, in the order that they are taken."""
-
-    swaps_axes: bool = False
-    flips_x: bool = False
-    flips_y: bool = False
 
 
 _ORIENTATIONS = {
@@ -49,29 +42,21 @@ class Upright:
         # Pillow turns a TIFF as it decodes it, and then drops the tag.
         decode(image)
         self._image, self._orientation = image, _orientation_of(image)
-        self.width, self.height = image.size[::-1] if self._orientation.swaps_axes else image.size
+        self.width, self.height = self._orientation.size(*image.size)
 
     def read(self, region: Rectangle) -> NDArray[np.uint8]:
         """Gives the region as rows of grey, RGB or, if the image has transparency, RGBA.
 
         The rows are a turned view of the stored pixels, so turning them costs the caller nothing.
         """
-        orientation, (x, y, width, height) = self._orientation, region
-        if orientation.flips_x:
-            x = self.width - x - width
-        if orientation.flips_y:
-            y = self.height - y - height
-        if orientation.swaps_axes:
-            x, y, width, height = y, x, height, width
+        x, y, width, height = self._orientation.stored(region, self.width, self.height)
         with _naming_the_cause(part := self._image):  # It may have been closed since.
             if (width, height) != part.size:
                 # This is `crop`, less its check for decompression bombs, which refuses a large
                 # region even of an image that is already in memory.
                 part = part.resize((width, height), _NEAREST, (x, y, x + width, y + height))
             rows = np.asarray(_in_a_plain_mode(part)).reshape(height, width, -1)
-        if orientation.swaps_axes:
-            rows = rows.swapaxes(0, 1)
-        return rows[:: -1 if orientation.flips_y else 1, :: -1 if orientation.flips_x else 1]
+        return self._orientation.upright(rows)
 
 
 def decode(image: Image) -> None:

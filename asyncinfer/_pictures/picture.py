@@ -3,21 +3,23 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._vocabulary.errors import InputError, LimitError, UsageError
 from .._vocabulary.limits import MAX_TENSOR_BYTES
-from .._vocabulary.messages import Block, Levels, Packed, Stored, Tile, Tiles
+from .._vocabulary.messages import Block, Levels, Packed, Stored, StoredYuv, Tile, Tiles
 from .._vocabulary.plan import TensorSpec
 from . import pixels as reading
-from .fitting import Fit, ImageInput, Layout, Placement, Rectangle
+from .fitting import Align, Fit, ImageInput, Layout, Placement, Rectangle
+from .frames import PackedFrame
 from .images import Upright
 from .recipe import Order, Recipe, one_of, recipe_of
+from .yuv import Matrix, YuvFrame, YuvOrder
 
-_ORDERS = get_args(Order)
+_ORDERS = get_args(Order) + get_args(YuvOrder)
 
 
 class Picture:
@@ -28,16 +30,24 @@ class Picture:
     size, layout and type that it declares, and `Job.to_source` maps its coordinates back.
 
     A PIL image is decoded here if it has not been yet, and `InputError` says why if it cannot be.
-    It is turned as its EXIF orientation says, and all coordinates count in the upright picture.
+    A photograph or a video frame is turned upright as its metadata says, and all coordinates count
+    in the upright picture.
 
     Args:
         pixels: uint8, height by width, with 1, 3 or 4 channels: an array of any strides, a PIL
-            image, a pygame surface or view, or a DLPack tensor.
-        fit: "stretch", "letterbox" (bars of `pad`, a pixel value) or "crop" (keep the centre).
-        order: How `pixels` store their colours. OpenCV's are "bgr".
+            or Qt image, a PyAV frame, a pygame surface or view, or a DLPack tensor. YUV is one
+            array, as OpenCV lays it out, or a tuple of planes.
+        fit: "stretch", "letterbox" (with bars of `pad`, a pixel value) or "crop".
+        align: "center", or "corner" to put the bars, or what is cropped, to the right and below.
+        order: How an array stores its colours: "rgb", "bgr" (as OpenCV does), or the YUV formats
+            "nv12", "nv21", "i420", "yuyv" and "uyvy". PyAV and Qt say this themselves.
+        matrix: For YUV: "bt601", "bt709" or "bt2020". The default is a PyAV frame's own, and
+            otherwise BT.601.
+        full_range: For YUV: whether black is 0 and not 16. The default is a PyAV frame's own, and
+            otherwise False.
         channels: The model's order of colours. A model of one channel gets luma.
         mean: One number or one per channel, in the model's order; `std` and `pad` likewise.
-        pad: Also shows through a PIL image's transparent parts, unless the model takes alpha.
+        pad: Also shows through an image's transparent parts, unless the model takes alpha.
         region: x, y, width and height, from the top left. Its edges are rounded to pixels, and
             it is always at least one pixel wide and high.
         size: The model's width and height, if it leaves them open. `layout` likewise.
@@ -51,7 +61,10 @@ class Picture:
         *,
         fit: Fit,
         scale: ArrayLike,
-        order: Order = "rgb",
+        order: Order | YuvOrder = "rgb",
+        matrix: Matrix | None = None,
+        full_range: bool | None = None,
+        align: Align = "center",
         channels: Order = "rgb",
         mean: ArrayLike = 0,
         std: ArrayLike = 1,
@@ -63,9 +76,12 @@ class Picture:
         if type(order) is not str or order not in _ORDERS:
             one_of("order", order, _ORDERS)
             order = _ORDERS[_ORDERS.index(order)]
-        self._recipe = recipe_of(fit, scale, mean, std, pad, channels, size, layout)
-        self._pixels, width, height = reading.checked(pixels)
-        self._order, self._region = order, _within(region, width, height)
+        self._recipe = recipe_of(fit, scale, mean, std, pad, channels, size, layout, align)
+        self._pixels, width, height = reading.checked(pixels, order)
+        self._order: str = self._pixels.order if type(self._pixels) is PackedFrame else order
+        self._region = _within(region, width, height)
+        if matrix is not None or full_range is not None:
+            _set_colours(self._pixels, matrix, full_range)
 
     def __repr__(self) -> str:
         return f"<asyncinfer.Picture of {tuple(self._region)}, fit={self._recipe.fit!r}>"
@@ -76,39 +92,51 @@ class Picture:
         return 4 * self._region.width * self._region.height
 
 
+class PictureCopy(NamedTuple):
+    """One picture's region, which has been copied to `offset` in a block."""
+
+    recipe: Recipe
+    region: Rectangle
+    offset: int
+    stored: Stored | StoredYuv
+    order: str = "rgb"
+    has_alpha: bool = False
+    """If there is a fourth channel, it is known to be alpha."""
+
+
 class Copied:
     """The pixels of one input's pictures, in one block that `owner` keeps."""
 
-    def __init__(
-        self,
-        pictures: Sequence[Picture],
-        allocate: Callable[[int], tuple[Block, NDArray[np.uint8]]],
-    ) -> None:
+    def __init__(self, block: Block, owner: NDArray[np.uint8], copies: list[PictureCopy]) -> None:
+        self._block, self.owner, self._copies = block, owner, copies
+
+    @classmethod
+    def of(
+        cls, pictures: Sequence[Picture], allocate: Callable[[int], tuple[Block, NDArray[np.uint8]]]
+    ) -> Copied:
         if not all(isinstance(picture, Picture) for picture in pictures):
             raise InputError("a batch is all pictures, or has none")
         sources = [reading.as_stored(picture._pixels, picture._region) for picture in pictures]
-        self._block, self.owner = allocate(sum([math.prod(stored.shape) for _, stored in sources]))
-        self._copies: list[tuple[Recipe, Rectangle, int, Stored, Order, bool]] = []
-        offset = 0
+        block, owner = allocate(sum([math.prod(stored.shape) for _, stored in sources]))
+        copies, offset = [], 0
         for picture, (data, stored) in zip(pictures, sources, strict=True):
             # The fourth byte of an array or a surface is often mere filling, so it hides nothing.
-            is_transparent = stored.channels == 4 and type(picture._pixels) is Upright
-            self._copies.append(
-                (picture._recipe, picture._region, offset, stored, picture._order, is_transparent)
-            )
-            offset += reading.copy(data, np.ndarray(stored.shape, np.uint8, self.owner, offset))
+            colours = picture._order, type(picture._pixels) in (Upright, PackedFrame)
+            copies.append(PictureCopy(picture._recipe, picture._region, offset, stored, *colours))
+            offset += reading.copy(data, np.ndarray(stored.shape, np.uint8, owner, offset))
+        return cls(block, owner, copies)
 
     def fitted_to(self, spec: TensorSpec) -> tuple[Packed, list[Placement]]:
         tiles, placements, first, last = [], [], None, None
-        for recipe, region, offset, stored, order, is_transparent in self._copies:
+        for recipe, region, offset, stored, order, has_alpha in self._copies:
             if recipe is not last:
                 image, levels = _target(spec, last := recipe, len(self._copies))
                 if image != (first := first or image):
                     raise InputError(f"the pictures for {spec} differ in their size= or layout=")
-            placements.append(placement := Placement.fit(region, image, recipe.fit))
-            (x, y, width, height), content = placement
+            placements.append(placement := Placement.fit(region, image, recipe.fit, recipe.align))
+            (x, y, width, height), content, _ = placement
             area = x - region.x, y - region.y, width, height
-            tiles.append(Tile(offset, stored, order, area, content, levels, is_transparent))
+            tiles.append(Tile(offset, stored, order, area, content, levels, has_alpha))
         data = Tiles(self._block, image.planes, image.is_planar, tiles)
         return Packed(image.dtype.str, image.shape, data), placements
 
@@ -132,6 +160,19 @@ def _target(spec: TensorSpec, recipe: Recipe, count: int) -> tuple[ImageInput, L
             f"{image.shape} is {nbytes:,} bytes, and the limit is {MAX_TENSOR_BYTES:,}"
         )
     return image, levels
+
+
+def _set_colours(pixels: Any, matrix: Matrix | None, full_range: bool | None) -> None:
+    one_of("matrix", matrix, (None, *get_args(Matrix)))
+    if not isinstance(full_range, bool | np.bool | None):
+        raise UsageError(f"full_range must be True or False, not {full_range!r}")
+    if type(pixels) is not YuvFrame:
+        raise UsageError(
+            "matrix= and full_range= describe YUV, but these pixels are read as RGB or grey; "
+            f"for an array, give order= one of {get_args(YuvOrder)}"
+        )
+    pixels.matrix = str(matrix or pixels.matrix)
+    pixels.full_range = pixels.full_range if full_range is None else bool(full_range)
 
 
 def _within(region: Any, width: int, height: int) -> Rectangle:

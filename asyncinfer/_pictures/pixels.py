@@ -8,8 +8,10 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from .._vocabulary.errors import InputError
-from .._vocabulary.messages import Stored
+from .._vocabulary.messages import Stored, StoredYuv
+from . import yuv
 from .fitting import CHANNEL_COUNTS, Rectangle
+from .frames import PackedFrame, from_pyav, from_qt
 from .images import Upright
 
 Bytes = NDArray[np.uint8]
@@ -21,8 +23,16 @@ def is_from(library: str, value: Any) -> bool:
     )
 
 
-def checked(pixels: Any) -> tuple[Any, int, int]:
+def checked(pixels: Any, order: str) -> tuple[Any, int, int]:
     """Gives what `as_stored` takes, and its width and height. Raises if it is no picture."""
+    if type(pixels) is not np.ndarray:
+        if is_from("av", pixels):
+            return _with_size(from_pyav(pixels))
+        if is_from("PySide6", pixels) or is_from("PyQt6", pixels):
+            return _with_size(from_qt(pixels))
+    if order in yuv.FORMATS:
+        planes = pixels if isinstance(pixels, tuple | list) and pixels else [pixels]
+        return _with_size(yuv.from_arrays([_as_bytes(plane) for plane in planes], order))
     if type(pixels) is not np.ndarray and is_from("PIL", pixels):
         image = Upright(pixels)
         if pixels.mode == "F" or pixels.mode.startswith("I"):
@@ -35,15 +45,21 @@ def checked(pixels: Any) -> tuple[Any, int, int]:
     return rows if type(pixels) is np.ndarray else pixels, width, height
 
 
-def as_stored(pixels: Any, region: Rectangle) -> tuple[Bytes, Stored]:
-    """numpy copies many times as fast along whole rows as from pixel to pixel."""
+def as_stored(pixels: Any, region: Rectangle) -> tuple[Bytes | list[Bytes], Stored | StoredYuv]:
+    """Gives the region's bytes in the order of their memory, and how they make up the picture.
+
+    numpy copies many times as fast along whole rows as from pixel to pixel.
+    """
     x, y, width, height = region
     if type(pixels) is np.ndarray:
         rows = pixels[y : y + height, x : x + width]
+    elif type(pixels) is yuv.YuvFrame:
+        return pixels.read(region)
     elif type(pixels) is Upright:
         rows = pixels.read(region)
     else:
-        rows = _as_rows(pixels)[y : y + height, x : x + width]
+        whole = pixels.rows if type(pixels) is PackedFrame else _as_rows(pixels)
+        rows = whole[y : y + height, x : x + width]
     (down, across, step), channels = rows.strides, rows.shape[2]
     if across == channels and step == 1:
         return rows, Stored(rows.shape, channels)
@@ -65,33 +81,51 @@ def as_stored(pixels: Any, region: Rectangle) -> tuple[Bytes, Stored]:
     return rows, Stored(shape, channels, False, is_mirrored, is_transposed, is_reversed)
 
 
-def copy(data: Bytes, target: Bytes) -> int:
-    """Gives the bytes that `target` takes."""
-    if data.ndim == 3:
+def copy(data: Bytes | list[Bytes], target: Bytes) -> int:
+    """Copies what `as_stored` gave, and gives the bytes that `target` takes."""
+    if isinstance(data, list):
+        start = 0
+        for plane in data:
+            np.ndarray(plane.shape, np.uint8, target, start)[...] = plane
+            start += plane.size
+    elif data.ndim == 3:
         target[...] = data
     else:
         target.reshape(len(data), -1)[:, :-1] = data
     return target.size
 
 
-def _as_rows(pixels: Any) -> Bytes:
+def _with_size(frame: yuv.YuvFrame | PackedFrame) -> tuple[Any, int, int]:
+    if isinstance(frame, PackedFrame):
+        return frame, frame.rows.shape[1], frame.rows.shape[0]
+    return frame, frame.width, frame.height
+
+
+def _as_bytes(pixels: Any) -> Bytes:
     array = pixels if type(pixels) is np.ndarray else _as_array(pixels)
     if array.dtype.kind not in "biuf":
         raise InputError(
-            f"a picture is an array, a PIL image or a pygame surface, not {type(pixels).__name__}"
+            "a picture is an array, a PIL or Qt image, a PyAV frame or a pygame surface, "
+            f"not {type(pixels).__name__}"
         )
     if array.dtype != np.uint8:
         raise _not_bytes(array.dtype.name)
     if not array.size:
         raise InputError(f"the picture is empty: its shape is {array.shape}")
+    return array
+
+
+def _as_rows(pixels: Any) -> Bytes:
+    array = _as_bytes(pixels)
     if array.ndim == 2:
         array = array[..., None]
     elif array.ndim == 3 and array.shape[2] not in CHANNEL_COUNTS and len(array) in CHANNEL_COUNTS:
         array = array.transpose(1, 2, 0)
     if array.ndim != 3 or array.shape[2] not in CHANNEL_COUNTS:
-        batch = "; a batch is a list of pictures" * (array.ndim == 4)
+        hint = "; a batch is a list of pictures" * (array.ndim == 4)
+        hint += "; for a camera's YUYV, give order='yuyv'" * (array.shape[2:] == (2,))
         raise InputError(
-            f"a picture is height by width, with 1, 3 or 4 channels, not {array.shape}{batch}"
+            f"a picture is height by width, with 1, 3 or 4 channels, not {array.shape}{hint}"
         )
     # pygame's views have x first, unless the caller has turned them already.
     if abs(array.strides[0]) < abs(array.strides[1]) and _is_pygames(array):
@@ -113,7 +147,7 @@ def _as_array(pixels: Any) -> NDArray[Any]:
             return np.frombuffer(colours, np.uint8).reshape(pixels.get_height(), -1, 3)
         if hasattr(pixels, "__dlpack__") and not isinstance(pixels, np.ndarray):
             return np.from_dlpack(pixels)
-        return np.asarray(pixels)
+        return np.asarray(memoryview(pixels) if type(pixels) is bytes else pixels)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise InputError(
             f"the pixels of a {type(pixels).__name__} cannot be read from this process's memory: "

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .._vocabulary.errors import UsageError
 from .._vocabulary.messages import Levels
-from .fitting import Fit, Layout, Rectangle
+from .fitting import Align, Fit, Layout, Rectangle
 
 Order = Literal["rgb", "bgr"]
 LUMA = 0.299, 0.587, 0.114
@@ -28,6 +28,7 @@ class Recipe(NamedTuple):
     channels: Order
     size: tuple[int, int] | None
     layout: Layout | None
+    align: Align
 
     def levels(self, count: int) -> Levels:
         """For a model of so many channels."""
@@ -91,16 +92,25 @@ def cast(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def _checked(
-    fit: Any, scale: Any, mean: Any, std: Any, pad: Any, channels: Any, size: Any, layout: Any
+    fit: Any,
+    scale: Any,
+    mean: Any,
+    std: Any,
+    pad: Any,
+    channels: Any,
+    size: Any,
+    layout: Any,
+    align: Any,
 ) -> Recipe:
     one_of("fit", fit, get_args(Fit))
+    one_of("align", align, get_args(Align))
     one_of("channels", channels, get_args(Order))
     one_of("layout", layout, (None, *get_args(Layout)))
     scale, mean = _numbers("scale", scale), _numbers("mean", mean)
     if not all(spread := _numbers("std", std)):
         raise UsageError(f"std must not be 0, but is {std!r}")
     size = None if size is None else _size(size)
-    return Recipe(fit, scale, mean, spread, _numbers("pad", pad), channels, size, layout)
+    return Recipe(fit, scale, mean, spread, _numbers("pad", pad), channels, size, layout, align)
 
 
 _remembered = functools.lru_cache(64)(_checked)

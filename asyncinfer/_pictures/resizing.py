@@ -1,7 +1,8 @@
 """From copied pictures to the tensor that the model takes, with Pillow.
 
 The filter averages whole blocks of pixels, as many as fit into one of the model's, and is bilinear
-over those. `Capture`'s shader does the same.
+over those. `Capture`'s shader does the same. A YUV frame is resized plane by plane and only
+then converted, which leaves far fewer pixels to convert.
 """
 
 from typing import Any
@@ -10,9 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from .._vocabulary.messages import Packed, Tile, Tiles
+from .._vocabulary.messages import Packed, Stored, StoredYuv, Tile, Tiles
+from . import yuv
 from .fitting import Rectangle, planes_of
+from .orientation import Orientation
 from .recipe import LUMA, normalise, places_of
+
+Box = tuple[float, float, float, float]
+"""Left, top, right and bottom."""
 
 # In RGBA, Pillow would weigh colours by their alpha.
 _MODES = {1: "L", 3: "RGB", 4: "CMYK"}
@@ -34,14 +40,21 @@ def render(packed: Packed, data: NDArray[np.uint8]) -> NDArray[Any]:
 
 def _channels(tile: Tile, data: NDArray[np.uint8]) -> list[NDArray[Any]]:
     """The resized picture, as one plane of pixel values for each of the model's channels."""
-    levels = tile.levels
-    shows_pad = tile.is_transparent and len(levels.pad) < 4
-    image = _opened(tile, data, shows_pad)
-    if shows_pad:
-        # Colours are weighed by alpha before resizing, so that hidden ones cannot tint the edges.
-        image = image.convert("RGBa")
-    bands = [np.asarray(band) for band in _resized(image, *tile.content[2:]).split()]
-    rgba = [bands[place] for place in _places(tile)]
+    levels, stored, shows_pad = tile.levels, tile.stored, False
+    if isinstance(stored, StoredYuv):
+        bands = _from_yuv(tile, stored, data)
+        rgba = bands.copy()
+    else:
+        shows_pad = tile.has_alpha and stored.channels == 4 and len(levels.pad) < 4
+        image = _opened(tile, stored, data, shows_pad)
+        if shows_pad:
+            # Weigh colours by alpha before resizing, so that hidden ones cannot tint the edges.
+            image = image.convert("RGBa")
+        _, _, width, height = tile.content
+        image, box = _reduced(image, (0, 0, *image.size), width, height)
+        image = image.resize((width, height), Image.Resampling.BILINEAR, box)
+        bands = [np.asarray(band) for band in image.split()]
+        rgba = [bands[place] for place in _places(tile.order, stored)]
     rgba.append(np.broadcast_to(np.uint8(255), rgba[0].shape))
     if levels.colours or len(bands) == 1:
         channels = [rgba[colour] for colour in levels.colours or [0]]
@@ -53,36 +66,59 @@ def _channels(tile: Tile, data: NDArray[np.uint8]) -> list[NDArray[Any]]:
     return channels
 
 
-def _resized(image: Image.Image, width: int, height: int) -> Image.Image:
-    right: float = image.width
-    bottom: float = image.height
+def _from_yuv(tile: Tile, stored: StoredYuv, data: NDArray[np.uint8]) -> list[NDArray[Any]]:
+    """Gives red, green and blue. They are turned upright last, when they are small."""
+    orientation, region = Orientation(*stored.orientation), Rectangle(*stored.region)
+    x, y, wide, tall = orientation.stored(Rectangle(*tile.area), *orientation.size(*region[2:]))
+    area = Rectangle(region.x + x, region.y + y, wide, tall)
+    (width, height), planes = orientation.size(*tile.content[2:]), []
+    for samples, across, down in yuv.samples_of(stored, data[tile.offset :], area):
+        # The area may begin or end in the middle of a chroma sample.
+        left, top = area.x % across / across, area.y % down / down
+        plane = Image.fromarray(samples)
+        box: Box = left, top, left + wide / across, top + tall / down
+        if across * down > 1 and (wide < across * width or tall < down * height):
+            # Chroma has to be enlarged. Repeating its samples gives what FFmpeg and OpenCV do.
+            plane = plane.resize((wide, tall), Image.Resampling.NEAREST, box)
+            box = 0, 0, wide, tall
+        plane, box = _reduced(plane, box, width, height)
+        if box != (0, 0, width, height):
+            # Blend in floats, since the conversion would double every error of rounding to bytes.
+            plane = plane.convert("F").resize((width, height), Image.Resampling.BILINEAR, box)
+        planes.append(np.asarray(plane))
+    return [orientation.upright(plane) for plane in yuv.to_rgb(stored, planes)]
+
+
+def _reduced(image: Image.Image, box: Box, width: int, height: int) -> tuple[Image.Image, Box]:
+    """Average whole blocks of pixels. Gives the smaller image, and where `box` lies in it."""
     while True:
-        across, down = max(1, int(right / width)), max(1, int(bottom / height))
-        if across * down <= _LARGEST_BLOCK:
-            box = 0, 0, right, bottom
-            return image.resize((width, height), Image.Resampling.BILINEAR, box, reducing_gap=1)
-        # The block is too large to average at once, so average along its longer side first.
-        step = min(max(across, down), _LARGEST_BLOCK)
-        across, down = (step, 1) if across > down else (1, step)
-        image, right, bottom = image.reduce((across, down)), right / across, bottom / down
+        left, top, right, bottom = box
+        across, down = max(1, int((right - left) / width)), max(1, int((bottom - top) / height))
+        if across * down == 1:
+            return image, box
+        if across * down > _LARGEST_BLOCK:  # Average along the block's longer side first.
+            step = min(max(across, down), _LARGEST_BLOCK)
+            across, down = (step, 1) if across > down else (1, step)
+        image = image.reduce((across, down))
+        box = left / across, top / down, right / across, bottom / down
 
 
-def _places(tile: Tile) -> list[int]:
+def _places(order: str, stored: Stored) -> list[int]:
     """Which stored channel holds red, green, blue and, if any does, alpha."""
-    channels = tile.stored.channels
-    places = places_of(tile.order)[:channels] if channels > 1 else (0, 0, 0)
-    return [channels - 1 - place if tile.stored.is_reversed else place for place in places]
+    channels = stored.channels
+    places = places_of(order)[:channels] if channels > 1 else (0, 0, 0)
+    return [channels - 1 - place if stored.is_reversed else place for place in places]
 
 
-def _opened(tile: Tile, data: NDArray[np.uint8], as_rgba: bool) -> Image.Image:
-    stored = tile.stored
+def _opened(tile: Tile, stored: Stored, data: NDArray[np.uint8], as_rgba: bool) -> Image.Image:
     pixels = np.ndarray(stored.shape, np.uint8, data, tile.offset)
     if stored.is_planar:
         image = Image.merge(_MODES[len(pixels)], list(map(Image.fromarray, pixels)))
     else:
         height, width, channels = stored.shape
         mode = "RGBA" if as_rgba else _MODES[channels]
-        image = Image.frombuffer(mode, (width, height), pixels, "raw", mode, 0, 1)
+        downwards = -1 if stored.is_bottom_up else 1
+        image = Image.frombuffer(mode, (width, height), pixels, "raw", mode, 0, downwards)
     if stored.is_mirrored:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     if stored.is_transposed:

@@ -70,19 +70,33 @@ class Stored(Compact, frozen=True):
     is_transposed: bool = False
     is_reversed: bool = False
     """The channels are in the opposite order."""
+    is_bottom_up: bool = False
+
+
+class StoredYuv(Compact, frozen=True):
+    """How a copied part of a YUV frame is to be read. Its planes lie one after another."""
+
+    shape: tuple[int]
+    """The number of bytes."""
+    format: str
+    region: tuple[int, int, int, int]
+    """Where the picture lies in the copy, which may begin a pixel earlier."""
+    matrix: str
+    full_range: bool
+    orientation: tuple[bool, bool, bool]
 
 
 class Tile(Compact, frozen=True):
     """One picture, and where it goes."""
 
     offset: int
-    stored: Stored
+    stored: Stored | StoredYuv
     order: str
     area: tuple[int, ...]
     content: tuple[int, ...]
     levels: Levels
-    is_transparent: bool = False
-    """The fourth channel is known to be alpha, so the padding shows through the picture."""
+    has_alpha: bool = False
+    """Any fourth channel is known to be alpha, so the padding shows through the picture."""
 
 
 class Tiles(Compact, frozen=True):

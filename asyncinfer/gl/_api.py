@@ -102,6 +102,9 @@ class Api:
         self.has_viewports = self.has((4, 1), "GL_ARB_viewport_array")
         profile = 0 if self.is_gles else self.integer(E.CONTEXT_PROFILE_MASK)
         self.is_compatibility = bool(profile & E.CONTEXT_COMPATIBILITY_PROFILE_BIT)
+        renderer = self.GetString(E.RENDERER) or b""
+        self.is_software = renderer.startswith((b"llvmpipe", b"softpipe"))
+        """The driver draws on the CPU, and finishes its drawing whenever pixels are read."""
         self.max_size = self.integer(E.MAX_TEXTURE_SIZE)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:

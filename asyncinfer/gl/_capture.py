@@ -1,4 +1,9 @@
-"""A rendered frame to a model's input."""
+"""A rendered frame to a model's input.
+
+Shaders resize the frame and lay it out as the tensor, and a fenced pixel buffer brings that back.
+A software renderer would run those shaders while the render thread waits. There the pixels are
+read as they are, and the worker fits them as it does a `Picture`.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -8,13 +13,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._host.graphics import Job, Origin, Placed, Stream, StreamPort
-from .._pictures.fitting import Fit, ImageInput, Layout, Placement, Rectangle, planes_of
+from .._pictures.fitting import Align, Fit, ImageInput, Layout, Placement, Rectangle, planes_of
+from .._pictures.picture import Copied, PictureCopy
 from .._pictures.recipe import Order, cast, normalise, recipe_of
 from .._vocabulary import now_ms
 from .._vocabulary.errors import GLError, UsageError
+from .._vocabulary.messages import Stored
 from . import _enums as E
 from ._cuda import Bridge
 from ._readback import ReadRing, Transfer
+from ._ring import Slot
 from ._shaders import PACK, RESIZE, RESIZE_WORDS, Pass, pack_colours
 from ._source import WORDS, Target, rectangle
 from ._state import Borrowed
@@ -31,7 +39,8 @@ class Capture(ReadRing):
     compiles shaders, so do it outside the loop.
 
     Args:
-        fit: "stretch", "letterbox" (bars of `pad`, a pixel value) or "crop" (keep the centre).
+        fit: "stretch", "letterbox" (with bars of `pad`, a pixel value) or "crop".
+        align: "center", or "corner" to put the bars, or what is cropped, to the right and below.
         mean: One number or one per channel, in the model's order; `std` and `pad` likewise.
         channels: The model's order of colours. A model of one channel gets luma.
         input: The image input's name, if the model has several that could be it.
@@ -45,6 +54,7 @@ class Capture(ReadRing):
         *,
         fit: Fit,
         scale: ArrayLike,
+        align: Align = "center",
         mean: ArrayLike = 0.0,
         std: ArrayLike = 1.0,
         pad: ArrayLike = 0.0,
@@ -55,7 +65,7 @@ class Capture(ReadRing):
         buffers: int = 4,
         keep_source: bool = False,
     ) -> None:
-        self._recipe = recipe_of(fit, scale, mean, std, pad, channels, size, layout)
+        self._recipe = recipe_of(fit, scale, mean, std, pad, channels, size, layout, align)
         self._stream, self._input, self._keeps_source = StreamPort(stream), input, keep_source
         self._runtime = self._stream.runtime
         super().__init__(buffers)
@@ -170,47 +180,88 @@ class Capture(ReadRing):
         if (slot := self._free_slot()) is None:
             self.dropped += 1
             return None
-        placement = Placement.fit(
-            area if top_down else area.flipped(size[1]), image, self._recipe.fit
-        )
-        origin, epoch = (
-            Origin(placement, self._runtime.frame, began_ms, is_awaited),
-            self._stream.epoch,
-        )
-        others = self._runtime.snapshot(inputs) if inputs else {}
-        row = image.width * (1 if image.is_planar else image.channels)
-        lease, source, whole = None, self._source, Rectangle(0, 0, *map(int, size))
-        source_bytes = 4 * whole.width * whole.height if self._keeps_source else 0
-        is_direct = self._bridge.is_open() and self._stream.is_on_cuda
-        if is_direct and image.dtype == np.float32 and not (row % 4 or source_bytes):
-            lease = self._bridge.lease(image.shape, image.dtype)
-        with Borrowed(api) as state:
-            source.bind(state, framebuffer, texture, depth=False)
-            if source_bytes and source.is_float and api.is_gles:
-                raise GLError("OpenGL ES cannot read a float source as bytes, as keep_source needs")
-            source.resolve(state, whole if source_bytes else area, size)
-            state.plain_drawing(self._vertex_array)
-            self._draw_resized(state, placement, None if top_down else whole.height)
-            # Bytes of the picture alone are the least to move, unless they would lose something.
-            as_bytes, is_grey = lease is None and source.fits_bytes, source.is_grey
-            texels = self._draw_packed(state, placement.content, as_bytes)
-            nbytes = texels[0] * texels[1] * _TEXEL_BYTES
-            state.read_from(self._packed.framebuffer)
-            slot.bind(state, nbytes + source_bytes, persistent=lease is None)
-            state.tight_rows(packing=True)
-            api.ReadPixels(0, 0, *texels, *WORDS[1:], None)
-            if source_bytes:
-                state.read_from(source.copy.framebuffer)
-                state.plain_values()
-                api.ReadPixels(*whole, E.RGBA, E.UNSIGNED_BYTE, nbytes)
+        region = area if top_down else area.flipped(size[1])
+        placement = Placement.fit(region, image, self._recipe.fit, self._recipe.align)
+        origin = Origin(placement, self._runtime.frame, began_ms, is_awaited)
+        epoch, others = self._stream.epoch, self._runtime.snapshot(inputs) if inputs else {}
 
-        def push(make_tensor: Callable[[], Placed]) -> Job:
+        def push(make_input: Callable[[], Placed | Copied]) -> Job:
             arrived_ms = now_ms()
             origin.gpu_wait_ms = self._latency_ms = arrived_ms - began_ms
-            job = self._stream.push({image.name: make_tensor(), **others}, tag, origin, epoch)
+            job = self._stream.push({image.name: make_input(), **others}, tag, origin, epoch)
             self._runtime.note("fences", "capture", began_ms, arrived_ms)
             self._runtime.note("capture copies", "to tensor", arrived_ms, now_ms())
             return job
+
+        source, whole = self._source, Rectangle(0, 0, *map(int, size))
+        is_direct = self._bridge.is_open() and self._stream.is_on_cuda
+        with Borrowed(api) as state:
+            source.bind(state, framebuffer, texture, depth=False)
+            # The worker takes only bytes, and reading a grey source would make it red.
+            if not api.is_software or is_direct or not source.fits_bytes or source.is_grey:
+                return self._shade(state, slot, origin, area, whole, top_down, is_direct, push)
+            copied = self._read_as_it_is(state, origin, region, whole, top_down)
+        self._runtime.report_path("pbo")
+        return self._begin_without_gpu(slot, lambda: push(lambda: copied))
+
+    def _read_as_it_is(
+        self, state: Borrowed, origin: Origin, region: Rectangle, whole: Rectangle, top_down: bool
+    ) -> Copied:
+        """Read `region`, which counts from the top left, straight into the worker's memory."""
+        api, source = self._api, self._source
+
+        def read(area: Rectangle, target: NDArray[np.uint8]) -> None:
+            api.ReadPixels(*area, E.RGBA, E.UNSIGNED_BYTE, target.ctypes.data)
+
+        area = region if top_down else region.flipped(whole.height)
+        if source.is_multisampled:
+            source.resolve(state, whole if self._keeps_source else area, whole[2:])
+        state.buffer(E.PIXEL_PACK_BUFFER, 0)
+        state.tight_rows(packing=True)
+        state.plain_values()
+        block, pixels = self._runtime.allocate(4 * area.width * area.height)
+        read(area, pixels)
+        if self._keeps_source:
+            read(whole, rows := np.empty((whole.height, whole.width, 4), np.uint8))
+            origin.source = rows if top_down else rows[::-1].copy()
+        stored = Stored((area.height, area.width, 4), 4, is_bottom_up=not top_down)
+        return Copied(block, pixels, [PictureCopy(self._recipe, region, 0, stored)])
+
+    def _shade(
+        self,
+        state: Borrowed,
+        slot: Slot,
+        origin: Origin,
+        area: Rectangle,
+        whole: Rectangle,
+        top_down: bool,
+        is_direct: bool,
+        push: Callable[[Callable[[], Placed]], Job],
+    ) -> Transfer:
+        """Make the tensor on the GPU, and start bringing it back. `area` counts as GL does."""
+        api, image, source, placement = self._api, self._image, self._source, origin.placement
+        assert image is not None
+        row, lease = image.width * (1 if image.is_planar else image.channels), None
+        source_bytes = 4 * whole.width * whole.height if self._keeps_source else 0
+        if source_bytes and source.is_float and api.is_gles:
+            raise GLError("OpenGL ES cannot read a float source as bytes, as keep_source needs")
+        if is_direct and image.dtype == np.float32 and not (row % 4 or source_bytes):
+            lease = self._bridge.lease(image.shape, image.dtype)
+        source.resolve(state, whole if source_bytes else area, whole[2:])
+        state.plain_drawing(self._vertex_array)
+        self._draw_resized(state, placement, None if top_down else whole.height)
+        # Bytes of the picture alone are the least to move, unless they would lose something.
+        as_bytes, is_grey = lease is None and source.fits_bytes, source.is_grey
+        texels = self._draw_packed(state, placement.content, as_bytes)
+        nbytes = texels[0] * texels[1] * _TEXEL_BYTES
+        state.read_from(self._packed.framebuffer)
+        slot.bind(state, nbytes + source_bytes, persistent=lease is None)
+        state.tight_rows(packing=True)
+        api.ReadPixels(0, 0, *texels, *WORDS[1:], None)
+        if source_bytes:
+            state.read_from(source.copy.framebuffer)
+            state.plain_values()
+            api.ReadPixels(*whole, E.RGBA, E.UNSIGNED_BYTE, nbytes)
 
         def to_tensor(data: NDArray[np.uint8]) -> Placed:
             if source_bytes:

@@ -70,6 +70,13 @@ class ReadRing(Ring):
         self._transfers.append(Transfer(slot, size, convert))
         return self._transfers[-1]
 
+    def _begin_without_gpu(self, slot: Slot, finish: Callable[[], Any]) -> Transfer:
+        """For pixels that have been read already. The slot only keeps their place in the ring."""
+        slot.is_taken = True
+        self._transfers.append(transfer := Transfer(slot, 0, lambda _: finish()))
+        self._advance()
+        return transfer
+
     def _advance(self) -> None:
         """Start the copy of each transfer whose fence has passed."""
         in_order = True
@@ -79,10 +86,9 @@ class ReadRing(Ring):
                     return
                 if transfer.hand_over:
                     transfer.hand_over()
-                    data, inline = np.empty(0, np.uint8), False
-                else:
-                    data = transfer.slot.memory(transfer.size)
-                    inline = in_order and transfer.size <= INLINE_BYTES
+                size = transfer.size
+                data = transfer.slot.memory(size) if size else np.empty(0, np.uint8)
+                inline = in_order and size <= INLINE_BYTES and not transfer.hand_over
                 transfer.copy = self._copy(partial(transfer.convert, data), inline=inline)
             in_order = in_order and transfer.copy.done()
 

@@ -32,6 +32,12 @@ def driver(context, monkeypatch):
     assert GL.glGetError() == 0
 
 
+@pytest.fixture(params=["gpu", "software"])
+def either_renderer(request, driver):
+    """`Capture` takes another path on a software renderer, and must give the same results."""
+    driver.is_software = request.param == "software"
+
+
 @pytest.fixture
 def grab(load, driver):
     """Capture once, with a model that gives its input back."""

@@ -23,6 +23,8 @@ class StrictDriver:
         self._find, self._get_integer = find, get_integer
         self.latency = 2
         """How many times a flushed fence or query is polled before it passes."""
+        self.is_software = False
+        """Whether to own up to being llvmpipe, whose reads wait however they are made."""
         self.answers = {}
         """What a function gives in place of the driver's answer."""
         self.calls, self.alive = collections.Counter(), collections.Counter()
@@ -59,10 +61,16 @@ class StrictDriver:
         work = self._buffers.get(buffer)
         assert buffer not in self._unfenced and (not work or work.has_ended), "stall: buffer in use"
 
+    def _GetString(self, real, name):
+        if name == GL.GL_RENDERER:
+            return b"llvmpipe (LLVM 15)" if self.is_software else b"zink (llvmpipe (LLVM 15))"
+        return real(name)
+
     def _ReadPixels(self, real, x, y, width, height, layout, kind, offset):
-        if offset:  # It goes on with a transfer that has just begun.
-            self._unfenced.remove(self._bound(GL.GL_PIXEL_PACK_BUFFER_BINDING))
-        self._use(GL.GL_PIXEL_PACK_BUFFER_BINDING)
+        if (buffer := self._bound(GL.GL_PIXEL_PACK_BUFFER_BINDING)) or not self.is_software:
+            if offset:  # It goes on with a transfer that has just begun.
+                self._unfenced.remove(buffer)
+            self._use(GL.GL_PIXEL_PACK_BUFFER_BINDING)
         self.bytes_read += width * height * (4 if kind == GL.GL_UNSIGNED_BYTE else 16)
         real(x, y, width, height, layout, kind, offset)
 

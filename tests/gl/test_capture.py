@@ -9,7 +9,7 @@ from asyncinfer.gl import Capture, Readback
 from ..helpers import FOREVER, build, echo, stopped, until
 from .scenery import blank, fill, make_awkward, noise, show, texture_of
 
-pytestmark = pytest.mark.needs("gl")
+pytestmark = [pytest.mark.needs("gl"), pytest.mark.usefixtures("either_renderer")]
 
 
 def patches():
@@ -70,7 +70,8 @@ def test_a_large_reduction_does_not_alias_and_moves_few_bytes(grab, driver):
     show(image)
     result = grab("float[1, 3, 64, 64]", {"size": (1920, 1080)}, fit="letterbox", pad=114).result()
     assert set(result[0, :, 14:50].ravel()) == {40} and set(result[0, :, :14].ravel()) == {114}
-    assert driver.bytes_read == 3 * 64 * 36
+    assert driver.bytes_read == (4 * 1920 * 1080 if driver.is_software else 3 * 64 * 36)
+    assert bool(driver.calls["DrawArrays"]) != driver.is_software
 
 
 def test_enlarging_is_bilinear(grab):
@@ -135,7 +136,8 @@ def test_nothing_is_drawn_while_the_stream_has_no_use_for_it(shared_runtime, loa
             )
         )
         assert not any(capture.request(size=(16, 16)) for _ in range(50))
-        assert driver.calls["BlitFramebuffer"] == driver.calls["ReadPixels"] == 1
+        assert driver.calls["ReadPixels"] == 1
+        assert driver.calls["BlitFramebuffer"] == (0 if driver.is_software else 1)
 
 
 def test_an_awaited_capture(load, run):
@@ -222,11 +224,14 @@ def test_a_capture_and_a_picture_agree_to_rounding(grab, load, seed):
     region = 3, 5, width - 9, height - 6
     options = {"fit": fit, "scale": 2, "mean": 7, "pad": np.arange(channels) * 50 + 9, "size": size}
     options |= {"channels": ("rgb", "bgr")[seed // 12], "layout": "nchw"}
+    options |= {"align": ("center", "corner")[seed // 6 % 2]}
     kind, source = f"float[1, {channels}, H, W]", {"size": (width, height), "region": region}
     captured = grab(kind, source | {"texture": texture_of(image)}, **options)
     given = load(echo(kind)).submit(asyncinfer.Picture(image, region=region, **options))
     assert np.abs(given.wait() - captured.result()).max() <= 2 * 2
     assert np.array_equal(given.to_source([1, 2, 3, 4]), captured.to_source([1, 2, 3, 4]))
+    (view, covered), expected = captured.unpad(captured.result()), given.unpad(given.result())
+    assert (view.shape, covered) == (expected[0].shape, expected[1])
 
 
 def test_the_source_can_be_kept_whole(grab):

@@ -1,0 +1,187 @@
+"""YUV frames, as cameras and video decoders give them: their formats, and taking a region of one.
+
+A frame has a brightness sample (Y, or luma) for each pixel, and two colour samples (U and V, or
+chroma) that neighbouring pixels may share. A format says how those lie in one to three planes of
+bytes. The caller only copies the bytes of its region, and the worker makes RGB of them.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._vocabulary.errors import InputError
+from .._vocabulary.messages import StoredYuv
+from .fitting import Rectangle
+from .orientation import Orientation
+
+Bytes = NDArray[np.uint8]
+YuvOrder = Literal["nv12", "nv21", "i420", "yuyv", "uyvy"]
+Matrix = Literal["bt601", "bt709", "bt2020"]
+
+_RED_AND_BLUE = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0.2627, 0.0593)}
+"""The shares of red and of blue in luma, which are all that tells the standards apart."""
+
+
+class Component(NamedTuple):
+    """Y, U or V. Its plane is read as little-endian words, and each word holds one sample."""
+
+    plane: int
+    word_bytes: int = 1
+    shift: int = 0
+    """The bits of the word that lie below the sample's top eight."""
+
+
+class YuvFormat(NamedTuple):
+    components: tuple[Component, Component, Component]
+    across: int = 2
+    down: int = 2
+    """So many pixels, across and down, share their U and V."""
+    bits: int = 8
+
+    def sharing(self) -> Iterator[tuple[Component, int, int]]:
+        """Each component, with the number of pixels across and down that share one sample."""
+        yield self.components[0], 1, 1
+        for component in self.components[1:]:
+            yield component, self.across, self.down
+
+    def plane_shapes(self, width: int, height: int) -> list[tuple[int, int]]:
+        """The rows of each plane, and the bytes in a row, for a frame of this size."""
+        # Where components share a plane, chroma comes last and so decides: it rounds odd sizes up.
+        shapes = {
+            component.plane: (-(-height // down), -(-width // across) * component.word_bytes)
+            for component, across, down in self.sharing()
+        }
+        return [shapes[plane] for plane in range(len(shapes))]
+
+
+_PLANAR = Component(0), Component(1), Component(2)
+FORMATS = {
+    "i420": YuvFormat(_PLANAR),
+    "i422": YuvFormat(_PLANAR, down=1),
+    "i444": YuvFormat(_PLANAR, across=1, down=1),
+    "nv12": YuvFormat((Component(0), Component(1, 2), Component(1, 2, 8))),
+    "nv21": YuvFormat((Component(0), Component(1, 2, 8), Component(1, 2))),
+    "yuyv": YuvFormat((Component(0, 2), Component(0, 4, 8), Component(0, 4, 24)), down=1),
+    "uyvy": YuvFormat((Component(0, 2, 8), Component(0, 4), Component(0, 4, 16)), down=1),
+    "i010": YuvFormat((Component(0, 2, 2), Component(1, 2, 2), Component(2, 2, 2)), bits=10),
+    "p010": YuvFormat((Component(0, 2, 8), Component(1, 4, 8), Component(1, 4, 24)), bits=10),
+}
+
+
+@dataclass(slots=True)
+class YuvFrame:
+    """Views of a frame's planes, as rows of bytes. `width` and `height` are the upright ones."""
+
+    planes: Sequence[Bytes]
+    format: str
+    width: int
+    height: int
+    matrix: str = "bt601"
+    full_range: bool = False
+    orientation: Orientation = Orientation()  # noqa: RUF009 (a tuple is safe to share)
+
+    def read(self, region: Rectangle) -> tuple[list[Bytes], StoredYuv]:
+        """Gives the part of each plane that the region needs, and how the worker is to read it."""
+        format = FORMATS[self.format]
+        x, y, width, height = self.orientation.stored(region, self.width, self.height)
+        # The part begins where a chroma sample does, which may be a pixel before the region.
+        inside = Rectangle(x % format.across, y % format.down, width, height)
+        starts = format.plane_shapes(x - inside.x, y - inside.y)
+        stops = format.plane_shapes(x + width, y + height)
+        parts = [
+            plane[top:bottom, left:right]
+            for plane, (top, left), (bottom, right) in zip(self.planes, starts, stops, strict=True)
+        ]
+        shape = (sum([part.size for part in parts]),)
+        colours = self.matrix, self.full_range
+        return parts, StoredYuv(shape, self.format, inside, *colours, self.orientation)
+
+
+def from_arrays(arrays: Sequence[Bytes], order: str) -> YuvFrame:
+    """Takes a whole frame as one array, laid out as OpenCV and PyAV do, or one for each plane."""
+    first, format = arrays[0], FORMATS[order]
+    if order in ("yuyv", "uyvy"):
+        if len(arrays) > 1 or first.shape[2:] != (2,) or first.shape[1] % 2:
+            raise _wrong_layout(arrays, order)
+        height, width, _ = first.shape
+        return YuvFrame([first.reshape(height, -1)], order, width, height)
+    if first.ndim != 2 and first.shape[2:] != (1,):
+        raise _wrong_layout(arrays, order)
+    planes = [array.reshape(len(array), -1) if array.ndim == 3 else array for array in arrays]
+    height, width = planes[0].shape
+    if len(planes) == 1:
+        if height % 3 or width % 2:
+            raise _wrong_layout(arrays, order)
+        height = height * 2 // 3
+        luma, chroma = planes[0][:height], planes[0][height:]
+        halves = chroma.reshape(2, height // 2, width // 2) if order == "i420" else [chroma]
+        planes = [luma, *halves]
+    if [plane.shape for plane in planes] != format.plane_shapes(width, height):
+        raise _wrong_layout(arrays, order)
+    return YuvFrame(planes, order, width, height)
+
+
+def samples_of(stored: StoredYuv, data: Bytes, area: Rectangle) -> Iterator[tuple[Bytes, int, int]]:
+    """From the copied bytes, gives the samples of Y, U and V that touch `area`, at 8 bits.
+
+    Each comes with the number of pixels, across and down, that share one sample.
+    """
+    format, (x, y, width, height) = FORMATS[stored.format], stored.region
+    planes, offset = [], 0
+    for shape in format.plane_shapes(x + width, y + height):
+        planes.append(np.ndarray(shape, np.uint8, data, offset))
+        offset += planes[-1].size
+    for (plane, word_bytes, shift), across, down in format.sharing():
+        rows = slice(area.y // down, -(-(area.y + area.height) // down))
+        columns = slice(area.x // across, -(-(area.x + area.width) // across))
+        # Narrowing whole words is several times as fast as picking every other byte.
+        words: NDArray[Any] = planes[plane].view(f"<u{word_bytes}")[rows, columns]
+        yield np.ascontiguousarray(words >> shift if shift else words, np.uint8), across, down
+
+
+def to_rgb(stored: StoredYuv, planes: Sequence[NDArray[Any]]) -> Iterator[NDArray[np.float32]]:
+    """Gives red, green and blue, from 0 to 255, for planes of Y, U and V of one size."""
+    for *weights, constant in _matrix(
+        stored.matrix, stored.full_range, FORMATS[stored.format].bits
+    ):
+        colour = np.full(planes[0].shape, constant, np.float32)
+        for weight, plane in zip(weights, planes, strict=True):
+            if weight:
+                colour += weight * plane
+        yield colour.clip(0, 255, colour)
+
+
+@functools.cache
+def _matrix(standard: str, full_range: bool, bits: int) -> NDArray[np.float32]:
+    """For each of red, green and blue: the weights of Y, U and V, and a constant."""
+    red, blue = _RED_AND_BLUE[standard]
+    green, u, v = 1 - red - blue, 2 * (1 - blue), 2 * (1 - red)
+    weights = np.array([[1, 0, v], [1, -u * blue / green, -v * red / green], [1, u, 0]])
+    # Limited range puts black at 16 and white at 235, and chroma between 16 and 240.
+    white = (2**bits - 1) / 2 ** (bits - 8)
+    weights *= 255 / (white if full_range else np.array([219, 224, 224]))
+    # Samples of more than 8 bits were rounded down, so they are this much too low on average.
+    lost = (1 - 2.0 ** (8 - bits)) / 2
+    zero = np.array([0 if full_range else 16, 128, 128]) - lost
+    return np.column_stack([weights, -weights @ zero]).astype(np.float32)
+
+
+def _wrong_layout(arrays: Sequence[Bytes], order: str) -> InputError:
+    if order in ("yuyv", "uyvy"):
+        expected = "one array of shape (height, width, 2), with an even width"
+    else:
+        chroma = (
+            "U and V, each of shape (height / 2, width / 2)"
+            if order == "i420"
+            else "the interleaved chroma, of shape (height / 2, width / 2, 2)"
+        )
+        expected = (
+            "one array of shape (height * 3 / 2, width), with an even height and width; or a tuple "
+            f"of planes: Y, of shape (height, width), then {chroma}, with halves rounded up"
+        )
+    given = " and ".join(str(array.shape) for array in arrays)
+    return InputError(f"{order.upper()} pixels cannot have the shape {given}. They are {expected}")
