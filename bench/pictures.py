@@ -1,15 +1,18 @@
-"""`Picture` against a bare copy and against OpenCV: python bench/pictures.py
+"""`Picture` against a bare copy and against OpenCV: python bench/pictures.py [yuv]
 
 Frames are BGR, as a camera's are, and are letterboxed. OpenCV resizes either with its default filter,
-which aliases, or with INTER_AREA, which does not.
+which aliases, or with INTER_AREA, which does not. With `yuv`, frames are pushed as YUV, or
+converted by OpenCV or PyAV first.
 """
 
+import sys
 import time
 
+import av
 import cv2
 import numpy as np
 import psutil
-from common import heading, model, row, take_turns, timed_ms
+from common import heading, model, ratio, row, shuffled_turns, take_turns, timed_ms
 
 import asyncinfer
 from asyncinfer import Picture
@@ -67,6 +70,41 @@ def mean_of_any_batch():
     ).SerializeToString()
 
 
+def yuv_frames(height, width):
+    """Each format as a picture's arguments, and the quickest way that we know to make BGR of it."""
+    dice = np.random.default_rng(0)
+    planar = dice.integers(16, 236, (height * 3 // 2, width), np.uint8)
+    packed, bgr = (
+        dice.integers(16, 236, (height, width, 2), np.uint8),
+        np.empty((height, width, 3), np.uint8),
+    )
+    for order, array in (("nv12", planar), ("i420", planar), ("yuyv", packed)):
+        code = getattr(cv2, f"COLOR_YUV2BGR_{order.upper()}")
+        yield order.upper(), array, order, lambda: cv2.cvtColor(array, code, bgr)
+    frame, scaler = (
+        av.VideoFrame.from_ndarray(planar, "yuv420p"),
+        av.video.reformatter.VideoReformatter(),
+    )
+    yield "PyAV", frame, "i420", lambda: scaler.reformat(frame, format="bgr24").to_ndarray()
+
+
+def compare_yuv():
+    heading(
+        "", "`push` in ms", "over converting first", "to the result in ms", "over converting first"
+    )
+    for name, size in SIZES.items():
+        for title, frame, order, convert in yuv_frames(*size):
+            ways = {
+                "ours": lambda: Picture(frame, size=(640, 640), **OPTIONS | {"order": order}),
+                "converted": lambda: Picture(convert(), size=(640, 640), **OPTIONS),
+            }
+            ours, theirs = in_frames(
+                **{k: lambda make=make: stream.push(make()) for k, make in ways.items()}
+            )
+            ms = shuffled_turns(15, {k: to_result(small, make) for k, make in ways.items()})
+            row(f"{name} {title}", ours, ours / theirs, np.median(ms["ours"]), ratio(*ms.values()))
+
+
 with asyncinfer.Runtime(device="cpu") as runtime:
     small = runtime.load(mean_of_any_batch(), example=np.zeros((1, 3, 224, 224), np.float32))
     models = {
@@ -76,6 +114,8 @@ with asyncinfer.Runtime(device="cpu") as runtime:
     for loaded in (small, *(loaded for loaded, _ in models.values())):
         loaded.wait_ready()
     stream, worker = small.stream(), psutil.Process(runtime.statistics().worker_pid)
+    if sys.argv[1:] == ["yuv"]:
+        sys.exit(compare_yuv())
 
     heading("ms", "a bare copy", "`push` of a picture", "`push` of 1 KB", "OpenCV's area filter to 640", "the worker, for one push", "for ten, nine of them replaced")  # fmt: skip
     for name, frame in FRAMES.items():

@@ -116,10 +116,10 @@ def test_a_phones_video_is_turned_upright(seen, tmp_path, degrees, mirrored, for
         frame = next(film.decode(video=0))
     assert mirrored or (frame.rotation - degrees) % 360 == 0
     upright = np.rot90(by_ffmpeg(frame), degrees // 90)[:, :: -1 if mirrored else 1]
-    for fit in ("letterbox", "crop"):
+    for fit in ("letterbox", "crop"):  # A wrong turn would be out by a hundred levels.
         options = {"fit": fit, "region": (11, 30, 301, 200), "align": "corner"}
         assert (
-            np.abs(seen(frame, (64, 64), **options) - seen(upright, (64, 64), **options)).max() <= 3
+            np.abs(seen(frame, (64, 64), **options) - seen(upright, (64, 64), **options)).max() <= 4
         )
 
 

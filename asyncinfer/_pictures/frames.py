@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from .._vocabulary.errors import InputError
 from .orientation import Orientation
-from .yuv import FORMATS, YuvFrame
+from .yuv import YuvFrame, plane_shapes
 
 _YUV_FORMATS = {
     "yuv420p": "i420", "yuvj420p": "i420", "yuv422p": "i422", "yuvj422p": "i422",
@@ -48,7 +48,7 @@ def from_pyav(frame: Any) -> YuvFrame | PackedFrame:
     name, orientation = frame.format.name, _orientation_of(frame)
     if name in _YUV_FORMATS and frame.colorspace in _MATRICES:
         format, size = _YUV_FORMATS[name], (frame.width, frame.height)
-        shapes = FORMATS[format].plane_shapes(*size)
+        shapes = plane_shapes(format, *size)
         planes = [
             _rows(plane, plane.line_size, *shape)
             for plane, shape in zip(frame.planes, shapes, strict=True)

@@ -51,9 +51,7 @@ def _channels(tile: Tile, data: NDArray[np.uint8]) -> list[NDArray[Any]]:
             # Weigh colours by alpha before resizing, so that hidden ones cannot tint the edges.
             image = image.convert("RGBa")
         _, _, width, height = tile.content
-        image, box = _reduced(image, (0, 0, *image.size), width, height)
-        image = image.resize((width, height), Image.Resampling.BILINEAR, box)
-        bands = [np.asarray(band) for band in image.split()]
+        bands = _bilinear(*_reduced(image, (0, 0, *image.size), width, height), width, height)
         rgba = [bands[place] for place in _places(tile.order, stored)]
     rgba.append(np.broadcast_to(np.uint8(255), rgba[0].shape))
     if levels.colours or len(bands) == 1:
@@ -74,19 +72,36 @@ def _from_yuv(tile: Tile, stored: StoredYuv, data: NDArray[np.uint8]) -> list[ND
     (width, height), planes = orientation.size(*tile.content[2:]), []
     for samples, across, down in yuv.samples_of(stored, data[tile.offset :], area):
         # The area may begin or end in the middle of a chroma sample.
-        left, top = area.x % across / across, area.y % down / down
-        plane = Image.fromarray(samples)
-        box: Box = left, top, left + wide / across, top + tall / down
-        if across * down > 1 and (wide < across * width or tall < down * height):
-            # Chroma has to be enlarged. Repeating its samples gives what FFmpeg and OpenCV do.
-            plane = plane.resize((wide, tall), Image.Resampling.NEAREST, box)
-            box = 0, 0, wide, tall
-        plane, box = _reduced(plane, box, width, height)
-        if box != (0, 0, width, height):
-            # Blend in floats, since the conversion would double every error of rounding to bytes.
-            plane = plane.convert("F").resize((width, height), Image.Resampling.BILINEAR, box)
-        planes.append(np.asarray(plane))
-    return [orientation.upright(plane) for plane in yuv.to_rgb(stored, planes)]
+        left, top = area.x % across, area.y % down
+        if across > 1 and min(wide // width, tall // height) in (0, 1, 3):
+            # These small blocks of pixels would split chroma samples. Repeating the samples first
+            # gives what FFmpeg and OpenCV do. The factor puts a sample in both bytes of a word.
+            samples = (samples * np.uint16(0x0101)).view(np.uint8).repeat(down, 0)
+            samples, left, top, across, down = samples[top:, left:][:tall, :wide], 0, 0, 1, 1
+        box = left / across, top / down, (left + wide) / across, (top + tall) / down
+        planes.append(_reduced(Image.fromarray(samples), box, width, height))
+    rgb = yuv.to_rgb(stored, _blended(planes, (wide, tall), width, height))
+    return [orientation.upright(plane) for plane in rgb]
+
+
+def _blended(
+    planes: list[tuple[Image.Image, Box]], source: tuple[int, int], width: int, height: int
+) -> list[NDArray[Any]]:
+    """The bilinear step for Y, U and V, which have been reduced from the size of `source`."""
+    images, boxes = zip(*planes, strict=True)
+    if set(boxes) == {(0, 0, width, height)}:
+        return [np.asarray(image) for image in images]
+    if set(boxes) == {(0, 0, *source)}:
+        # They are still large, and Pillow blends three channels of bytes about as fast as one.
+        return _bilinear(Image.merge("RGB", images), boxes[0], width, height)
+    # Chroma has been rounded once, and the conversion doubles its errors, so go on in floats.
+    images = images[0], *(image.convert("F") for image in images[1:])
+    return [_bilinear(*plane, width, height)[0] for plane in zip(images, boxes, strict=True)]
+
+
+def _bilinear(image: Image.Image, box: Box, width: int, height: int) -> list[NDArray[Any]]:
+    image = image.resize((width, height), Image.Resampling.BILINEAR, box)
+    return [np.asarray(band) for band in image.split()]
 
 
 def _reduced(image: Image.Image, box: Box, width: int, height: int) -> tuple[Image.Image, Box]:

@@ -24,6 +24,7 @@ Matrix = Literal["bt601", "bt709", "bt2020"]
 
 _RED_AND_BLUE = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0.2627, 0.0593)}
 """The shares of red and of blue in luma, which are all that tells the standards apart."""
+_PIXELS_AT_ONCE = 1 << 15
 
 
 class Component(NamedTuple):
@@ -48,15 +49,6 @@ class YuvFormat(NamedTuple):
         for component in self.components[1:]:
             yield component, self.across, self.down
 
-    def plane_shapes(self, width: int, height: int) -> list[tuple[int, int]]:
-        """The rows of each plane, and the bytes in a row, for a frame of this size."""
-        # Where components share a plane, chroma comes last and so decides: it rounds odd sizes up.
-        shapes = {
-            component.plane: (-(-height // down), -(-width // across) * component.word_bytes)
-            for component, across, down in self.sharing()
-        }
-        return [shapes[plane] for plane in range(len(shapes))]
-
 
 _PLANAR = Component(0), Component(1), Component(2)
 FORMATS = {
@@ -70,6 +62,17 @@ FORMATS = {
     "i010": YuvFormat((Component(0, 2, 2), Component(1, 2, 2), Component(2, 2, 2)), bits=10),
     "p010": YuvFormat((Component(0, 2, 8), Component(1, 4, 8), Component(1, 4, 24)), bits=10),
 }
+
+
+@functools.lru_cache(64)
+def plane_shapes(format: str, width: int, height: int) -> tuple[tuple[int, int], ...]:
+    """The rows of each plane, and the bytes in a row, for a frame of this size."""
+    # Where components share a plane, chroma comes last and so decides: it rounds odd sizes up.
+    shapes = {
+        component.plane: (-(-height // down), -(-width // across) * component.word_bytes)
+        for component, across, down in FORMATS[format].sharing()
+    }
+    return tuple(shapes.values())
 
 
 @dataclass(slots=True)
@@ -86,24 +89,34 @@ class YuvFrame:
 
     def read(self, region: Rectangle) -> tuple[list[Bytes], StoredYuv]:
         """Gives the part of each plane that the region needs, and how the worker is to read it."""
-        format = FORMATS[self.format]
-        x, y, width, height = self.orientation.stored(region, self.width, self.height)
-        # The part begins where a chroma sample does, which may be a pixel before the region.
-        inside = Rectangle(x % format.across, y % format.down, width, height)
-        starts = format.plane_shapes(x - inside.x, y - inside.y)
-        stops = format.plane_shapes(x + width, y + height)
-        parts = [
-            plane[top:bottom, left:right]
-            for plane, (top, left), (bottom, right) in zip(self.planes, starts, stops, strict=True)
-        ]
-        shape = (sum([part.size for part in parts]),)
-        colours = self.matrix, self.full_range
-        return parts, StoredYuv(shape, self.format, inside, *colours, self.orientation)
+        size, colours = (self.width, self.height), (self.matrix, self.full_range)
+        parts, stored = _parts(region, size, self.format, colours, self.orientation)
+        return [plane[part] for plane, part in zip(self.planes, parts, strict=True)], stored
+
+
+@functools.lru_cache(64)  # Every frame of a video gives the same answer.
+def _parts(
+    region: Rectangle,
+    size: tuple[int, int],
+    name: str,
+    colours: tuple[str, bool],
+    orientation: Orientation,
+) -> tuple[list[tuple[slice, slice]], StoredYuv]:
+    format, (x, y, width, height) = FORMATS[name], orientation.stored(region, *size)
+    # A part begins where a chroma sample does, which may be a pixel before the region.
+    inside = Rectangle(x % format.across, y % format.down, width, height)
+    starts = plane_shapes(name, x - inside.x, y - inside.y)
+    stops = plane_shapes(name, x + width, y + height)
+    parts, nbytes = [], 0
+    for (top, left), (bottom, right) in zip(starts, stops, strict=True):
+        parts.append((slice(top, bottom), slice(left, right)))
+        nbytes += (bottom - top) * (right - left)
+    return parts, StoredYuv((nbytes,), name, inside, *colours, orientation)
 
 
 def from_arrays(arrays: Sequence[Bytes], order: str) -> YuvFrame:
     """Takes a whole frame as one array, laid out as OpenCV and PyAV do, or one for each plane."""
-    first, format = arrays[0], FORMATS[order]
+    first = arrays[0]
     if order in ("yuyv", "uyvy"):
         if len(arrays) > 1 or first.shape[2:] != (2,) or first.shape[1] % 2:
             raise _wrong_layout(arrays, order)
@@ -120,7 +133,7 @@ def from_arrays(arrays: Sequence[Bytes], order: str) -> YuvFrame:
         luma, chroma = planes[0][:height], planes[0][height:]
         halves = chroma.reshape(2, height // 2, width // 2) if order == "i420" else [chroma]
         planes = [luma, *halves]
-    if [plane.shape for plane in planes] != format.plane_shapes(width, height):
+    elif tuple(plane.shape for plane in planes) != plane_shapes(order, width, height):
         raise _wrong_layout(arrays, order)
     return YuvFrame(planes, order, width, height)
 
@@ -132,7 +145,7 @@ def samples_of(stored: StoredYuv, data: Bytes, area: Rectangle) -> Iterator[tupl
     """
     format, (x, y, width, height) = FORMATS[stored.format], stored.region
     planes, offset = [], 0
-    for shape in format.plane_shapes(x + width, y + height):
+    for shape in plane_shapes(stored.format, x + width, y + height):
         planes.append(np.ndarray(shape, np.uint8, data, offset))
         offset += planes[-1].size
     for (plane, word_bytes, shift), across, down in format.sharing():
@@ -143,16 +156,24 @@ def samples_of(stored: StoredYuv, data: Bytes, area: Rectangle) -> Iterator[tupl
         yield np.ascontiguousarray(words >> shift if shift else words, np.uint8), across, down
 
 
-def to_rgb(stored: StoredYuv, planes: Sequence[NDArray[Any]]) -> Iterator[NDArray[np.float32]]:
+def to_rgb(stored: StoredYuv, planes: Sequence[NDArray[Any]]) -> NDArray[np.float32]:
     """Gives red, green and blue, from 0 to 255, for planes of Y, U and V of one size."""
-    for *weights, constant in _matrix(
-        stored.matrix, stored.full_range, FORMATS[stored.format].bits
-    ):
-        colour = np.full(planes[0].shape, constant, np.float32)
-        for weight, plane in zip(weights, planes, strict=True):
-            if weight:
-                colour += weight * plane
-        yield colour.clip(0, 255, colour)
+    matrix = _matrix(stored.matrix, stored.full_range, FORMATS[stored.format].bits)
+    rgb = np.empty((3, *planes[0].shape), np.float32)
+    # A few rows at a time stay in the processor's cache, and need no large scratch arrays.
+    step = max(1, _PIXELS_AT_ONCE // rgb.shape[2])
+    for start in range(0, rgb.shape[1], step):
+        rows = slice(start, start + step)
+        y, u, v = (plane[rows].astype(np.float32, copy=False) for plane in planes)
+        y = y * matrix[0, 0]
+        for colour, (_, of_u, of_v, constant) in zip(rgb[:, rows], matrix, strict=True):
+            np.add(y, constant, colour)
+            if of_u:
+                colour += of_u * u
+            if of_v:
+                colour += of_v * v
+            colour.clip(0, 255, colour)
+    return rgb
 
 
 @functools.cache
