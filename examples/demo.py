@@ -54,8 +54,12 @@ class Painter:
         self._scene.render(vertices=3)
 
     def draw_overlay(self, texture):
-        self._wrap(texture).use()
+        self.use(texture)
         self._overlay.render(vertices=3)
+
+    def use(self, texture, unit=0):
+        """Bind a texture that is known by its GL name, as an `Upload`'s is."""
+        self._wrap(texture).use(unit)
 
     def screen_pass(self, fragment):
         """`uv` runs from the top left, as the rows of an uploaded image do."""

@@ -1,4 +1,4 @@
-"""Two published models, exported to ONNX in the current folder when first asked for.
+"""Three published models, exported to ONNX in the current folder when first asked for.
 
 That needs: pip install torch torchvision transformers timm onnxscript
 """
@@ -30,6 +30,16 @@ def detector():
 def classifier():
     shape, kind = (2, 3, 224, 224), "AutoModelForImageClassification"
     return _exported(CLASSIFIER, kind, shape, lambda found: found.logits, ["logits"])
+
+
+def features():
+    """Gives a feature of unit length for each patch of 14x14 pixels, in rows and columns."""
+
+    def outputs(found):
+        patches = found.last_hidden_state[:, 1:]  # The first token stands for the whole picture.
+        return (patches / patches.norm(dim=-1, keepdim=True)).reshape(1, 16, 16, -1)
+
+    return _exported("facebook/dinov2-small", "AutoModel", (1, 3, 224, 224), outputs, ["features"])
 
 
 def labels(repository):

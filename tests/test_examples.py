@@ -108,6 +108,33 @@ def test_side_by_side_in_each_mode(display, stand_ins, source):
             )
 
 
+@pytest.mark.needs("x11")
+def test_the_video_mask_lies_over_what_was_clicked(display, tmp_path):
+    def lit():
+        """The top and bottom of the bright part of the window's left and right halves."""
+        time.sleep(0.2)
+        assert process.poll() is None
+        is_bright = np.asarray(ImageGrab.grab(xdisplay=display).convert("RGB")).max(2) > 150
+        rows = [np.flatnonzero(is_bright[:360, x]) for x in (160, 480)]
+        return [tuple(np.round(found[[0, -1]] / 90)) if found.size else () for found in rows]
+
+    # The stand-in's features are colours. The video is blue, with a red band on its left half.
+    (tmp_path / "dinov2-small.onnx").write_bytes(
+        build("""g (float[1, 3, 224, 224] x) => (y) {
+            p = AveragePool<kernel_shape = [14, 14], strides = [14, 14]>(x)
+            n = LpNormalization<axis = 1>(p) y = Transpose<perm = [0, 2, 3, 1]>(n) }""")
+    )
+    frame, env = np.full((360, 640, 3), (255, 0, 0), np.uint8), os.environ | {"DISPLAY": display}
+    frame[90:270, :320] = 0, 0, 255
+    film = cv2.VideoWriter(tmp_path / "film.avi", cv2.VideoWriter.fourcc(*"MJPG"), 30, (640, 360))
+    film.write(frame), film.release()
+    command = sys.executable, EXAMPLES / "video_mask.py", "film.avi"
+    with running(*command, env=env, cwd=tmp_path) as process:
+        until(lambda: lit() == [(1, 3), ()], 120)
+        subprocess.run(["xdotool", "mousemove", "500", "100", "click", "1"], env=env, check=True)
+        until(lambda: lit() == [(0, 4), (0, 4)], 120)
+
+
 @pytest.mark.needs("x11", "hub")
 def test_two_stages(display, stand_ins):
     env = os.environ | {"DISPLAY": display}
