@@ -3,16 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._host.guest import Spawned
+from ._host.diagnosis.timeline import Timeline
 from ._host.held import Held
 from ._host.job import Job
 from ._host.language.chat import Chat
 from ._host.language.generator import Generator
 from ._host.language.reply import ChatReply, Reply
+from ._host.loops.guest import Spawned
 from ._host.model import Model
 from ._host.runtime import Runtime
 from ._host.stream import Stream
-from ._host.timeline import Timeline
 from ._pictures.picture import Picture
 from ._vocabulary.errors import (
     ClosedError,

@@ -105,7 +105,7 @@ def test_a_result_outlives_later_jobs_and_the_runtime(rows):
 
 def test_priorities_and_deadlines(shared_runtime, load, monkeypatch):
     # A callback that stalled would be overtaken by the next.
-    monkeypatch.setattr("asyncinfer._host.callbacks.PATIENCE_MS", 60_000)
+    monkeypatch.setattr("asyncinfer._host.loops.callbacks.PATIENCE_MS", 60_000)
     # Jobs of a seeded model take turns once their cost is known, and so end as they start.
     seeded = build("g (float[1, 8] x) => (float[1, 8] y) { y = RandomUniformLike<seed = 1.0>(x) }")
     model, order = load(seeded), []

@@ -3,10 +3,10 @@
 import pytest
 
 import asyncinfer
-from asyncinfer._host.inputs import Inputs
-from asyncinfer._host.ledger import Ledger
-from asyncinfer._host.states import Epoch, JobPhase, JobState, ModelState, StreamState
-from asyncinfer._host.timeline import Recorder
+from asyncinfer._host.diagnosis.timeline import Recorder
+from asyncinfer._host.state.ledger import Ledger
+from asyncinfer._host.state.states import Epoch, JobPhase, JobState, ModelState, StreamState
+from asyncinfer._host.values.inputs import Inputs
 from asyncinfer._vocabulary import messages
 
 from .forms import load_of

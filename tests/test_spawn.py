@@ -65,7 +65,7 @@ def test_a_busy_coroutine_gets_only_its_budget(monkeypatch):
             clock[0] += 1
             await trio.sleep(0)
 
-    monkeypatch.setattr("asyncinfer._host.guest.now_ms", lambda: clock[0])
+    monkeypatch.setattr("asyncinfer._host.loops.guest.now_ms", lambda: clock[0])
     with asyncinfer.Runtime(step_budget_ms=5) as runtime:
         runtime.spawn(spin)
         with runtime.frame():
@@ -142,7 +142,7 @@ def test_spawn_says_what_is_wrong(monkeypatch):
             task.result()
         with pytest.warns(RuntimeWarning, match="nothing has advanced"):
             runtime.close()
-    monkeypatch.setattr("asyncinfer._host.guest._NEGLECT_S", 0)
+    monkeypatch.setattr("asyncinfer._host.loops.guest._NEGLECT_S", 0)
     with (
         asyncinfer.Runtime() as runtime,
         pytest.warns(RuntimeWarning, match="nothing has") as warned,

@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image
 
 from .. import InputError, Picture, TensorSpec, UsageError
-from .._host.converter import Converter
-from .._host.inputs import size_of
+from .._host.values.converter import Converter
+from .._host.values.inputs import size_of
 from .._quantizing.search import LEAST_SAMPLES
 from .._transport.memory import Arena
 from .loading import console, read_arrays

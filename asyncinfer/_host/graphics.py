@@ -11,16 +11,17 @@ from .._transport import counters
 from .._vocabulary.errors import Error, UsageError
 from .._vocabulary.messages import Block
 from .._vocabulary.plan import Shape, TensorSpec
-from . import inputs, intake
-from .connection import Connection
-from .guest import once_drawn
-from .inputs import Placed
+from . import intake
 from .job import Job, behind_job
-from .loops import current_loop
+from .loops.guest import once_drawn
+from .loops.signals import current_loop
 from .model import until_ready
+from .process.connection import Connection
 from .runtime import Runtime, behind_runtime
-from .states import DeviceCopy, Epoch, Origin
+from .state.states import DeviceCopy, Epoch, Origin
 from .stream import Stream, behind_stream, wants_input
+from .values import inputs
+from .values.inputs import Placed
 
 __all__ = [
     "Job", "Origin", "Output", "Placed", "Runtime", "RuntimePort", "Stream", "StreamPort",

@@ -14,11 +14,11 @@ from .._vocabulary.limits import held_limit_message
 from .._vocabulary.messages import NO_MODEL, Block, Load
 from .._vocabulary.plan import ONLY_OUTPUT, Signature, TensorSpec, output_named
 from .._vocabulary.settings import DEFAULTS
-from .connection import Connection
-from .holding import ANY_OUTPUT, Claim, Claimant, claim_of
-from .inputs import Inputs, as_array, size_of
-from .states import JobState, ModelState
-from .waiting import block_for, wait_for
+from .loops.waiting import block_for, wait_for
+from .process.connection import Connection
+from .state.states import JobState, ModelState
+from .values.holding import ANY_OUTPUT, Claim, Claimant, claim_of
+from .values.inputs import Inputs, as_array, size_of
 
 _MOVER = ModelState(Load(NO_MODEL, "", "runtime.hold", 0, None, None, DEFAULTS, False), None, None)
 """To the ledger, moving a tensor to the worker or back is a job of a model that gives its input."""

@@ -8,11 +8,11 @@ from .._transport.memory import Arena
 from .._vocabulary import now_ms
 from .._vocabulary.errors import UsageError
 from . import options
-from .connection import Connection
-from .converter import Converter
-from .inputs import size_of, unchecked
 from .job import Job
-from .states import Epoch, JobState, ModelState, Origin, StreamState
+from .process.connection import Connection
+from .state.states import Epoch, JobState, ModelState, Origin, StreamState
+from .values.converter import Converter
+from .values.inputs import size_of, unchecked
 
 
 def make_job(

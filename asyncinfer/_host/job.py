@@ -14,11 +14,11 @@ from .._pictures.fitting import Layout, Placement
 from .._pictures.recipe import one_of
 from .._vocabulary.errors import UnfinishedError, UsageError
 from .._vocabulary.records import Timing
-from . import callbacks
-from .connection import Connection
 from .held import Held, HeldOutputs
-from .states import WITHDRAWN, Ending, JobState
-from .waiting import block_for, result_of, wait_for
+from .loops import callbacks
+from .loops.waiting import block_for, result_of, wait_for
+from .process.connection import Connection
+from .state.states import WITHDRAWN, Ending, JobState
 
 
 class Job:

@@ -13,19 +13,19 @@ from .._vocabulary.limits import QUICK_MS
 from .._vocabulary.plan import Plan, TensorSpec
 from .._vocabulary.records import Status
 from . import options
-from .connection import Connection
 from .held import HeldOutputs, hold
-from .holding import claim_of
-from .inputs import size_of
 from .intake import converters_of, make_job
 from .job import Job
 from .language.chat import Chat, ChatSettings
 from .language.generator import Generator
 from .language.states import CacheLimit, decoder_of
-from .loops import Loop, Signal, block_until, current_loop
-from .states import Epoch, Keep, ModelState, StreamState
+from .loops.signals import Loop, Signal, block_until, current_loop
+from .loops.waiting import result_of
+from .process.connection import Connection
+from .state.states import Epoch, Keep, ModelState, StreamState
 from .stream import Stream
-from .waiting import result_of
+from .values.holding import claim_of
+from .values.inputs import size_of
 
 
 class Model:

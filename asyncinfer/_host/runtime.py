@@ -13,20 +13,20 @@ from .._vocabulary.errors import UsageError
 from .._vocabulary.plan import DEFAULT_SLICE_MS, Plan, TensorSpec
 from .._vocabulary.records import Mode, Statistics, Status
 from . import options
-from .connection import Connection
-from .frames import Frames
-from .guest import Spawned
+from .diagnosis.timeline import Timeline
 from .held import Held, hold
-from .inputs import size_of, unchecked
 from .job import Job
 from .language.chat import Chat
 from .language.generator import Generator
-from .lifetime import KeepAlive, Lifetime, check_no_fork_is_coming
+from .loops.frames import Frames
+from .loops.guest import Spawned
 from .model import Model
-from .states import Keep, ModelState
+from .process.connection import Connection
+from .process.lifetime import KeepAlive, Lifetime, check_no_fork_is_coming
+from .process.supervisor import Supervisor
+from .state.states import Keep, ModelState
 from .stream import Stream
-from .supervisor import Supervisor
-from .timeline import Timeline
+from .values.inputs import size_of, unchecked
 
 PathOrBytes = str | os.PathLike[str] | bytes
 

@@ -7,11 +7,11 @@ from typing import Any, Self
 from .._vocabulary import now_ms
 from .._vocabulary.errors import ClosedError
 from . import intake
-from .connection import Connection
 from .job import Job
-from .loops import current_loop
-from .states import JobState, StreamState
-from .waiting import result_of
+from .loops.signals import current_loop
+from .loops.waiting import result_of
+from .process.connection import Connection
+from .state.states import JobState, StreamState
 
 
 class Stream:

@@ -9,8 +9,8 @@ from ..._vocabulary import messages as wire
 from ..._vocabulary.decoder import Decoder
 from ..._vocabulary.errors import InputError, UsageError
 from .. import options
-from ..connection import Connection
-from ..states import ModelState
+from ..process.connection import Connection
+from ..state.states import ModelState
 from .conversation import Conversation
 from .reply import ChatReply
 from .sampling import ONLY_READ, checked_sampling

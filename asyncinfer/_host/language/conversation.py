@@ -6,9 +6,9 @@ import weakref
 from typing import Any, Self
 
 from ..._vocabulary.errors import ClosedError
-from ..connection import Connection
-from ..holding import Claim
-from ..states import WITHDRAWN, ModelState
+from ..process.connection import Connection
+from ..state.states import WITHDRAWN, ModelState
+from ..values.holding import Claim
 from .states import CacheLimit, Link, ReplyState, last_of
 
 

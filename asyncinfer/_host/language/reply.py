@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
 from ..._vocabulary.errors import JobCancelled
-from ..connection import Connection
 from ..job import Job
-from ..loops import current_loop
-from ..states import WITHDRAWN
-from ..waiting import result_of
+from ..loops.signals import current_loop
+from ..loops.waiting import result_of
+from ..process.connection import Connection
+from ..state.states import WITHDRAWN
 from .states import ReplyState
 
 

@@ -16,10 +16,10 @@ from weakref import ref
 from ..._vocabulary import messages, now_ms
 from ..._vocabulary.decoder import Decoder
 from ..._vocabulary.errors import InputError, LimitError, ModelError, StateLostError
-from ..holding import Claim
-from ..inputs import Inputs
-from ..loops import Signal
-from ..states import WITHDRAWN, JobState, ModelState
+from ..loops.signals import Signal
+from ..state.states import WITHDRAWN, JobState, ModelState
+from ..values.holding import Claim
+from ..values.inputs import Inputs
 
 
 class CacheLimit(NamedTuple):

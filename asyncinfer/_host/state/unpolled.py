@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any
 
-from .._vocabulary.errors import LimitError, StateLostError
+from ..._vocabulary.errors import LimitError, StateLostError
 from .limits import Limits
 from .states import Epoch, JobState, StreamState
 

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._pictures.fitting import Placement
-from .._pictures.images import decode
-from .._pictures.picture import Copied, Picture, as_batch
-from .._pictures.pixels import is_from
-from .._transport import tensors
-from .._transport.leases import release_with
-from .._transport.memory import Arena
-from .._vocabulary.errors import InputError, LimitError
-from .._vocabulary.limits import MAX_TENSOR_BYTES
-from .._vocabulary.messages import Block, DeviceBuffer, Packed, Resident, Tiles
-from .._vocabulary.plan import Shape
+from ..._pictures.fitting import Placement
+from ..._pictures.images import decode
+from ..._pictures.picture import Copied, Picture, as_batch
+from ..._pictures.pixels import is_from
+from ..._transport import tensors
+from ..._transport.leases import release_with
+from ..._transport.memory import Arena
+from ..._vocabulary.errors import InputError, LimitError
+from ..._vocabulary.limits import MAX_TENSOR_BYTES
+from ..._vocabulary.messages import Block, DeviceBuffer, Packed, Resident, Tiles
+from ..._vocabulary.plan import Shape
 from .holding import Claim, Claimant, claim_of
 
 _NUMBERS = float, int, bool

@@ -10,9 +10,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from .._vocabulary.errors import Error, InputError
-from .._vocabulary.messages import KeepOnly, Packed, Resident
-from .._vocabulary.plan import ONLY_OUTPUT
+from ..._vocabulary.errors import Error, InputError
+from ..._vocabulary.messages import KeepOnly, Packed, Resident
+from ..._vocabulary.plan import ONLY_OUTPUT
 
 ANY_OUTPUT = None
 """The name on a `Job`'s claim, since any output may yet be asked of it."""

@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from .._vocabulary.errors import LimitError
-from .loops import Signal
+from ..._vocabulary.errors import LimitError
+from ..loops.signals import Signal
 
 
 class Limits:

@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable, Sized
 from typing import Any
 
-from .._transport import greenlets
-from .._vocabulary.errors import UsageError
+from ..._transport import greenlets
+from ..._vocabulary.errors import UsageError
 
 _CENTURY_S = 3e9
 

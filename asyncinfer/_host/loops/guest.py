@@ -10,9 +10,9 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
 
-from .._vocabulary import now_ms
-from .._vocabulary.errors import JobCancelled, UnfinishedError, UsageError
-from .loops import Signal, current_loop
+from ..._vocabulary import now_ms
+from ..._vocabulary.errors import JobCancelled, UnfinishedError, UsageError
+from .signals import Signal, current_loop
 
 _CLOSE_MS = 1000.0
 _NEGLECT_S = 3.0

@@ -19,8 +19,8 @@ from itertools import count
 from typing import Any
 from weakref import ref
 
-from .._vocabulary import messages, now_ms
-from .._vocabulary.errors import (
+from ..._vocabulary import messages, now_ms
+from ..._vocabulary.errors import (
     REPLACED,
     ClosedError,
     Error,
@@ -30,14 +30,15 @@ from .._vocabulary.errors import (
     StateLostError,
     caused_by,
 )
-from .._vocabulary.records import Phase, Status
+from ..._vocabulary.records import Phase, Status
+from ..diagnosis.timeline import Recorder
+from ..language.states import ReplyState
+from ..loops.signals import Signal
+from ..values.converter import Converter
+from ..values.holding import Watches
+from ..values.inputs import Inputs
 from . import unpolled
-from .converter import Converter
-from .holding import Watches
-from .inputs import Inputs
-from .language.states import ReplyState
 from .limits import Limits
-from .loops import Signal
 from .states import (
     BEGUN,
     CHECKED,
@@ -56,7 +57,6 @@ from .states import (
     ModelState,
     StreamState,
 )
-from .timeline import Recorder
 
 _MOST_SENT = 16
 """Of a stream that keeps the newest, while the worker is too busy to look."""

@@ -7,13 +7,13 @@ import threading
 from contextlib import suppress
 from typing import cast
 
-from .._transport import greenlets, leases
-from .._vocabulary.errors import ClosedError, Error, InputError, ModelError, WorkerError
-from .._vocabulary.plan import Shape
+from ..._transport import greenlets, leases
+from ..._vocabulary.errors import ClosedError, Error, InputError, ModelError, WorkerError
+from ..._vocabulary.plan import Shape
+from ..intake import converters_of
+from ..state.states import JobState, ModelState
+from ..values.converter import Converter
 from .connection import Connection
-from .converter import Converter
-from .intake import converters_of
-from .states import JobState, ModelState
 
 _TICK_S = 0.25
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from heapq import heappop, heappush
 
-from .._vocabulary.records import Span
+from ..._vocabulary.records import Span
 
 _MOST_SPANS = 500_000
 

@@ -9,16 +9,16 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from .._pictures.fitting import Placement
-from .._vocabulary import messages, now_ms
-from .._vocabulary.errors import Error
-from .._vocabulary.plan import Signature
-from .._vocabulary.records import Status
-from .callbacks import Once
-from .converter import Converter
-from .holding import Hold
-from .inputs import Inputs
-from .loops import Signal
+from ..._pictures.fitting import Placement
+from ..._vocabulary import messages, now_ms
+from ..._vocabulary.errors import Error
+from ..._vocabulary.plan import Signature
+from ..._vocabulary.records import Status
+from ..loops.callbacks import Once
+from ..loops.signals import Signal
+from ..values.converter import Converter
+from ..values.holding import Hold
+from ..values.inputs import Inputs
 from .pace import Pace
 
 Ending = Literal["done", "dropped", "cancelled", "failed"]

@@ -4,12 +4,12 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from .._vocabulary import messages, now_ms
-from .._vocabulary.errors import UsageError
-from .._vocabulary.limits import STOPPED_MS
-from .connection import Connection
+from ..._vocabulary import messages, now_ms
+from ..._vocabulary.errors import UsageError
+from ..._vocabulary.limits import STOPPED_MS
+from ..process.connection import Connection
 from .guest import Guest, Spawned
-from .loops import current_task
+from .signals import current_task
 
 
 class Frames:

@@ -12,13 +12,13 @@ from collections import deque
 from contextlib import suppress
 from typing import IO
 
-from .._transport import children, counters, greenlets, system, threads
-from .._vocabulary import messages, now_ms
-from .._vocabulary.errors import Error, WorkerError
-from .._vocabulary.limits import RESTART_WINDOW_S, STOPPED_MS
-from .callbacks import PATIENCE_MS
+from ..._transport import children, counters, greenlets, system, threads
+from ..._vocabulary import messages, now_ms
+from ..._vocabulary.errors import Error, WorkerError
+from ..._vocabulary.limits import RESTART_WINDOW_S, STOPPED_MS
+from ..loops.callbacks import PATIENCE_MS
+from ..loops.signals import Signal, block_until
 from .connection import Connection
-from .loops import Signal, block_until
 from .maintenance import Maintenance
 
 _BUSY_TICK_S, _IDLE_TICK_S = 0.05, 0.5

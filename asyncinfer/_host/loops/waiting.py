@@ -3,11 +3,11 @@
 import copy
 from typing import Any
 
-from .._vocabulary.errors import UnfinishedError
-from . import options
-from .connection import Connection
-from .loops import block_until, current_loop
-from .states import WITHDRAWN, JobState
+from ..._vocabulary.errors import UnfinishedError
+from .. import options
+from ..process.connection import Connection
+from ..state.states import WITHDRAWN, JobState
+from .signals import block_until, current_loop
 
 
 def block_for(connection: Connection, job: JobState, timeout: float | None) -> Any:

@@ -6,10 +6,10 @@ import sys
 import warnings
 import weakref
 
-from .._vocabulary.errors import ClosedError, UsageError
+from ..._vocabulary.errors import ClosedError, UsageError
+from ..loops.frames import Frames
+from ..loops.signals import current_loop
 from .connection import Connection
-from .frames import Frames
-from .loops import current_loop
 from .supervisor import Supervisor
 
 _open: set[Lifetime] = set()

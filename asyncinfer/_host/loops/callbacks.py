@@ -6,8 +6,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 
-from .._transport import greenlets, threads
-from .._vocabulary import now_ms
+from ..._transport import greenlets, threads
+from ..._vocabulary import now_ms
 
 PATIENCE_MS = 20.0
 _MOST_THREADS = 32

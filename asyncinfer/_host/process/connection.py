@@ -13,19 +13,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
-from .._transport import counters, system
-from .._transport.channel import Bell, Channel
-from .._transport.locks import RealLock
-from .._transport.memory import Arena
-from .._vocabulary import messages, now_ms
-from .._vocabulary.errors import Error, UsageError
-from . import results
-from .callbacks import Callbacks
-from .holding import Claim, Hold
-from .ledger import Ledger
-from .loops import Loop, current_task
-from .states import SENT, WITHDRAWN, JobState
-from .timeline import Recorder
+from ..._transport import counters, system
+from ..._transport.channel import Bell, Channel
+from ..._transport.locks import RealLock
+from ..._transport.memory import Arena
+from ..._vocabulary import messages, now_ms
+from ..._vocabulary.errors import Error, UsageError
+from ..diagnosis.timeline import Recorder
+from ..loops.callbacks import Callbacks
+from ..loops.signals import Loop, current_task
+from ..state.ledger import Ledger
+from ..state.states import SENT, WITHDRAWN, JobState
+from ..values import results
+from ..values.holding import Claim, Hold
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

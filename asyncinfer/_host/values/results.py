@@ -8,9 +8,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from .._transport import tensors
-from .._transport.leases import release_with
-from .._vocabulary.messages import Block, Ended
+from ..._transport import tensors
+from ..._transport.leases import release_with
+from ..._vocabulary.messages import Block, Ended
 
 Borrowed = list[tuple[NDArray[Any], Block]]
 Unpacked = tuple[Any, Borrowed]

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from .._pictures.picture import Copied
-from .._transport import tensors
-from .._transport.leases import release_with
-from .._transport.memory import Arena
-from .._vocabulary.conforming import check_shape, typed
-from .._vocabulary.errors import InputError
-from .._vocabulary.messages import Block, Packed
-from .._vocabulary.plan import Shape, TensorSpec
+from ..._pictures.picture import Copied
+from ..._transport import tensors
+from ..._transport.leases import release_with
+from ..._transport.memory import Arena
+from ..._vocabulary.conforming import check_shape, typed
+from ..._vocabulary.errors import InputError
+from ..._vocabulary.messages import Block, Packed
+from ..._vocabulary.plan import Shape, TensorSpec
 from .holding import Claim, Claimant, claim_of
 from .inputs import Inputs, Placed, copy_pictures, place
 

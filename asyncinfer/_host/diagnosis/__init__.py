@@ -1,0 +1,1 @@
+"""Showing users where the time went."""

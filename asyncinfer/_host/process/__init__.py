@@ -1,0 +1,1 @@
+"""Starting the worker process, talking to it, and ending it."""

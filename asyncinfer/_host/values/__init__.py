@@ -1,0 +1,1 @@
+"""Inputs on their way to the worker, and results on their way back."""
