@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._host.diagnosis.explanation import Explanation
 from ._host.diagnosis.timeline import Timeline
 from ._host.held import Held
 from ._host.job import Job
@@ -45,6 +46,7 @@ __all__ = [
     "ClosedError",
     "DeviceError",
     "Error",
+    "Explanation",
     "Failure",
     "GLError",
     "Generator",

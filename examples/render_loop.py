@@ -21,5 +21,4 @@ with asyncinfer.Runtime(edge_finder()) as runtime:
                 results += 1
                 print(f"frame {job.frame}: {job.result().shape} after {job.timing.total_ms:.0f} ms")
         time.sleep(max(0, began + 1 / 60 - time.perf_counter()))  # The swap.
-    statistics = runtime.statistics()
-    print(f"{statistics.late_frames} of {statistics.frames} frames were late")
+    print(runtime.explain())

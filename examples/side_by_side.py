@@ -111,7 +111,7 @@ found, running = ((), (), ()), deque()
 pygame.event.post(pygame.Event(pygame.KEYDOWN, key=pygame.K_SPACE))
 
 with asyncinfer.Runtime(path, fps=60) as runtime, ThreadPoolExecutor(1) as pool:
-    stream, graph = runtime.stream(), FrameGraph(SIZE[0])
+    stream, graph = runtime.stream(), FrameGraph(runtime, SIZE[0])
     for picture, x in filming(sys.argv[1]) if sys.argv[1:] else panning():
         with runtime.frame():
             for event in pygame.event.get():

@@ -69,7 +69,7 @@ pygame.mixer.init(VOICE_CONFIG["audio"]["sample_rate"], channels=1, allowedchang
 screen, font, mouth = pygame.display.set_mode(SIZE), pygame.Font(size=30), pygame.mixer.Channel(0)
 
 with asyncinfer.Runtime(fps=60) as runtime:
-    character, typed, graph = Character(runtime, mind, play), "", FrameGraph(SIZE[0])
+    character, typed, graph = Character(runtime, mind, play), "", FrameGraph(runtime, SIZE[0])
     ask("Good evening. May I come in?")
     if whisper:
         ears = hearing.Ears(runtime.load(hearing.silero()), hearing.Whisper(runtime, whisper))

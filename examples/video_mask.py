@@ -48,10 +48,15 @@ def decode(video):
     for frame, period_s in video:
         due_s += period_s
         time.sleep(max(0, due_s - time.perf_counter()))
-        turns, shrink = round(frame.rotation / 90), max(1, frame.width // SIZE[0])
-        small = frame.reformat(frame.width // shrink, frame.height // shrink, "rgba")
-        size = (frame.height, frame.width) if turns % 2 else (frame.width, frame.height)
-        decoded.put((due_s, frame, np.rot90(small.to_ndarray(), turns), size))
+        shrink = max(1, frame.width // SIZE[0])
+        rgba = frame.reformat(frame.width // shrink, frame.height // shrink, "rgba").to_ndarray()
+        size = frame.width, frame.height
+        if matrix := frame.side_data.get("DISPLAYMATRIX"):  # Turn it upright, as Picture does.
+            a, b, _, c, d = np.sign(np.frombuffer(matrix, np.int32)[:5])
+            rgba, size = (
+                (rgba.swapaxes(0, 1)[::b, ::c], size[::-1]) if b else (rgba[::d, ::a], size)
+            )
+        decoded.put((due_s, frame, rgba, size))
 
 
 def likeness(job):
@@ -84,13 +89,16 @@ decoded, waiting, jobs = queue.Queue(8), deque(), deque()
 click, wanted = (0.4, 0.5), None
 size = shown_size = SIZE
 source = playing(sys.argv[1]) if sys.argv[1:] else panning()
-threading.Thread(target=decode, args=[source], daemon=True).start()
+decoder = threading.Thread(target=decode, args=[source], daemon=True)
+decoder.start()
 
 with asyncinfer.Runtime(path, fps=60) as runtime, Upload() as video, Upload() as mask:
     stream = runtime.stream()
     for unit, upload in enumerate((video, mask)):
         painter.use(upload.texture, unit)
     while not glfw.window_should_close(window):
+        if not decoder.is_alive():
+            sys.exit("the video cannot be played")
         began_s = time.perf_counter()
         with runtime.frame():
             glfw.poll_events()

@@ -10,7 +10,7 @@ from onnxruntime import OrtHardwareDeviceType
 from PIL import Image
 
 from asyncinfer._bench.network import detector
-from asyncinfer._cli import doctor, main, parser
+from asyncinfer._cli import main, parser
 
 from .decoders import appending
 from .helpers import ROOT, XVFB, build, chain, floats, python
@@ -93,7 +93,7 @@ def test_doctor_names_a_gpu_that_is_unused_and_what_to_install(monkeypatch, caps
         SimpleNamespace(type=OrtHardwareDeviceType.GPU, vendor_id=n)
         for n in (0x10DE, 0x1002, 0x1414)
     ]
-    monkeypatch.setattr(doctor, "get_hardware_devices", lambda: gpus)
+    monkeypatch.setattr("asyncinfer._devices.hardware.get_hardware_devices", lambda: gpus)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("VK_ICD_FILENAMES", "/nowhere.json")
     assert main(["doctor", "--json"]) == 1

@@ -195,7 +195,7 @@ def test_the_character_remembers_only_what_he_has_said_aloud():
 @pytest.mark.needs("gl")
 def test_render_loop():
     printed = python(EXAMPLES / "render_loop.py")
-    assert printed.count("(1, 1, 106, 190)") == 10 and "frames were late" in printed
+    assert printed.count("(1, 1, 106, 190)") == 10 and re.search("frames (was|were) late", printed)
 
 
 @pytest.mark.needs("hub")

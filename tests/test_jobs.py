@@ -315,7 +315,7 @@ def test_the_host_is_left_as_it_was(tmp_path):
 
 def test_the_public_names():
     assert {name for name in asyncinfer.__all__ if not issubclass(getattr(asyncinfer, name), asyncinfer.Error)} == {
-        "Chat", "ChatReply", "Generator", "Held", "Job", "Model", "Picture", "Plan", "Reply", "Runtime", "Slice", "Spawned", "Statistics", "Status", "Stream",
+        "Chat", "ChatReply", "Explanation", "Generator", "Held", "Job", "Model", "Picture", "Plan", "Reply", "Runtime", "Slice", "Spawned", "Statistics", "Status", "Stream",
         "TensorSpec", "Timeline", "Timing",
     }  # fmt: skip
     assert asyncinfer.gl.__all__ == ["Capture", "FrameTimer", "Pixels", "Readback", "Upload"]

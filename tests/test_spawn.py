@@ -7,7 +7,7 @@ import trio
 
 import asyncinfer
 
-from .helpers import FOREVER, assert_identical, chain, count, counter, floats, plain, until
+from .helpers import FOREVER, assert_identical, chain, count, counter, floats, plain, python, until
 
 
 def step_until(runtime, condition):
@@ -149,3 +149,35 @@ def test_spawn_says_what_is_wrong(monkeypatch):
     ):
         runtime.spawn(trio.sleep, 0)
         until(lambda: len(warned))
+
+
+@pytest.mark.needs("trio")
+def test_the_first_spawn_leaves_importing_trio_to_another_thread():
+    python("""
+        import sys, threading, time, asyncinfer
+        class Gate:
+            def find_spec(self, name, *_):
+                if name == "trio._core":
+                    assert threading.current_thread() is not threading.main_thread()
+                    assert is_open.wait(60)
+        async def double(x):
+            await runtime.after_draw()
+            return 2 * x
+        is_open = threading.Event()
+        sys.meta_path.insert(0, Gate())
+        with asyncinfer.Runtime() as runtime:
+            first, cancelled = runtime.spawn(double, 1), runtime.spawn(double, 2)
+            cancelled.cancel()
+            for _ in range(5):
+                with runtime.frame():
+                    second = runtime.spawn(double, 3)
+            is_open.set()
+            while not (second.done() and cancelled.done()):
+                with runtime.frame():
+                    time.sleep(0.001)
+            assert (first.result(), second.result()) == (2, 6)
+            try:
+                sys.exit(cancelled.result())
+            except asyncinfer.JobCancelled:
+                pass
+    """)

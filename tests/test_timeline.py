@@ -18,7 +18,14 @@ def test_frames_timing_and_the_timeline(tmp_path):
         jobs = [beside_frames(runtime, runtime, floats(1, 8)) for _ in range(3)]
         assert 0 == jobs[0].frame < jobs[1].frame < jobs[2].frame
         t = jobs[-1].timing
-        parts = t.gpu_wait_ms, t.transfer_ms, t.queue_ms, t.gap_wait_ms, t.compute_ms
+        parts = (
+            t.gpu_wait_ms,
+            t.transfer_ms,
+            t.queue_ms,
+            t.gap_wait_ms,
+            t.core_wait_ms,
+            t.compute_ms,
+        )
         assert min(parts) >= 0 and sum(parts) == pytest.approx(t.total_ms)
         assert t.slices == len(runtime.plan.slices) > 5
         runtime.timeline().save(tmp_path / "trace.json")

@@ -90,22 +90,34 @@ def test_a_batch_is_unpadded_picture_by_picture(job_of):
         ((1, 32, 64), (0, 0, 200, 100)),
         ((1, 64, 16), (0, 0, 50, 200)),
     ]
-    with pytest.raises(asyncinfer.UsageError, match="2 pictures"):
+    with pytest.raises(asyncinfer.UsageError, match="from 0 to 1"):
         job.unpad(job.result())
 
 
 def test_masks_and_points_are_not_taken_for_each_other(job_of):
     job = job_of(white(200, 100))
-    for shape in ((1, 1, 64, 64), (40, 40), (720, 1280), (1, 64, 64, 4)):
+    for shape in ((64, 64), (1, 64, 64), (1, 100, 16, 16), (720, 1280), (64, 64, 3)):
         with pytest.raises(asyncinfer.UsageError, match=r"job\.unpad"):
             job.to_source(np.zeros(shape))
     with pytest.raises(asyncinfer.UsageError, match=r"job\.unpad"):
         job.to_source(np.zeros((16, 16), bool))
-    for shape in ((4, 4), (8400, 4), (34, 34), (20, 136), (64, 64, 2), (3, 17, 2)):
+    for shape in ((8400, 4), (100, 100, 4), (1, 3, 64, 64, 4), (64, 64, 2), (3, 17, 2)):
         assert job.to_source(np.zeros(shape)).shape == shape
-    for shape in ((1, 1000), (1, 84, 8400), (100, 4), (7,)):
+    for count in range(1, 200):  # However many bodies, hands or faces there are.
+        for numbers in (4, 8, 34, 42, 136):
+            assert len(job.to_source(np.zeros((count, numbers)))) == count
+    for shape in ((1, 1000), (1, 197, 768), (1, 100, 92), (8, 4), (10, 17, 2), (7,)):
         with pytest.raises(asyncinfer.UsageError, match=r"job\.to_source"):
             job.unpad(np.zeros(shape))
+    wide = job_of(white(100, 100, (64, 48)))
+    for classes in (96, 100):
+        with pytest.raises(asyncinfer.UsageError, match="layout="):
+            wide.unpad(np.zeros((1, classes, 128, 128)))
+        assert wide.unpad(np.zeros((classes, 128, 128)), layout="nchw")[0].shape == (
+            classes,
+            128,
+            96,
+        )
     with pytest.raises(asyncinfer.UsageError, match="layout="):
         job.unpad(np.zeros((1, 32, 32, 32)))
     assert job.unpad(np.zeros((1, 32, 32, 32)), layout="nhwc")[0].shape == (1, 16, 32, 32)

@@ -97,11 +97,28 @@ def test_planes_may_come_apart_and_options_override_a_frames_own(seen):
     assert_identical(seen(frame, (71, 45), matrix="bt601", full_range=False), unmarked)
 
 
-@pytest.mark.parametrize("format", ["yuvj420p", "gray", "rgb24", "bgr0", "gbrp", "yuv410p"])
+@pytest.mark.parametrize("format", ["yuvj420p", "gray", "rgb24", "bgr0", "gbrp", "yuva444p"])
 def test_other_formats_of_pyav(seen, format):
     frame = av.VideoFrame.from_ndarray(gradients(70, 50), "rgb24").reformat(format=format)
     expected = by_ffmpeg(frame) if "j" in format else frame.to_ndarray(format="rgb24")
     assert np.abs(seen(frame, (70, 50)) - expected).max() <= 3
+
+
+@pytest.mark.parametrize("format", ["yuv422p10le", "yuv420p12le", "yuv411p", "yuvj440p"])
+@pytest.mark.parametrize("full_range", [False, True])
+def test_rarer_yuv_formats_keep_their_colours_and_can_be_overridden(seen, format, full_range):
+    rgb = np.full((16, 16, 3), (200, 60, 90), np.uint8)
+    frame = encoded(rgb, format, "bt709", full_range or "j" in format)
+    assert np.abs(seen(frame, (16, 16)) - rgb).max() <= 3
+    assert np.abs(seen(frame, (16, 16), matrix="bt601") - rgb).max() > 6
+
+
+def test_a_matrix_that_is_not_known_is_named_and_can_be_overridden(seen):
+    expected = seen(frame := encoded(PHOTOGRAPH, "yuv420p", "bt709"), (64, 36))
+    frame.colorspace = 8  # YCgCo.
+    with pytest.raises(asyncinfer.InputError, match="give matrix="):
+        seen(frame, (64, 36))
+    assert_identical(seen(frame, (64, 36), matrix="bt709"), expected)
 
 
 @pytest.mark.parametrize("format", ["yuv420p", "bgr0"])
@@ -154,6 +171,7 @@ def test_a_batch_may_mix_formats_and_the_model_may_take_grey_or_alpha(load):
         ([(48, 64), (24, 32)], "i420", "U and V, each"),
         ([(48, 128)], "yuyv", r"\(height, width, 2\)"),
         ([(48, 63, 2)], "yuyv", "even width"),
+        ([(48, 64), (24, 32), (24, 32)], "rgb", "give order="),
         ([(48, 64, 2)], "rgb", "order='yuyv'"),
     ],
 )

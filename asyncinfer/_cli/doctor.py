@@ -11,11 +11,9 @@ from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
-from onnxruntime import OrtHardwareDeviceType
-from onnxruntime.capi._pybind_state import get_hardware_devices
-
 from .. import Error, Runtime
 from .._bench.context import Context, NoContext
+from .._devices.hardware import gpu_makers
 from .._host.graphics import RuntimePort
 from .._planning import space
 from .._transport import system
@@ -29,15 +27,6 @@ _PACKAGES = (
     "onnx", "numpy", "trio", "PyOpenGL",
 )  # fmt: skip
 _PATIENCE_S = 30
-_NVIDIA = 0x10DE
-_GPU_MAKERS = {
-    _NVIDIA: "NVIDIA",
-    0x1002: "AMD",
-    0x8086: "Intel",
-    0x106B: "Apple",
-    0x5143: "Qualcomm",
-}
-"""By their PCI numbers. Other makers' adapters are emulated, or only show a console."""
 
 
 def run(arguments: Namespace) -> int:
@@ -57,7 +46,7 @@ def run(arguments: Namespace) -> int:
     if folder.exists() and not (system.is_private(folder) and os.access(folder, os.W_OK)):
         problems.append(f"the cache {folder} is read-only or open to others, and unused; delete it")
     if devices["auto"]["detail"] == "cpu":
-        problems += _unused(get_hardware_devices(), devices)
+        problems += [_unused(maker, devices) for maker in gpu_makers()]
     report: dict[str, Any] = {
         "versions": versions,
         "devices": devices,
@@ -69,18 +58,10 @@ def run(arguments: Namespace) -> int:
     return bool(problems)
 
 
-def _unused(hardware: list[Any], devices: dict[str, dict[str, Any]]) -> list[str]:
-    def remedy(maker: int) -> str:
-        found = devices["cuda" if maker == _NVIDIA else "webgpu"]
-        lacking = "WebGPU found only a software adapter; install the GPU's own Vulkan driver"
-        return lacking if found["loads"] else found["detail"]
-
-    makers = {part.vendor_id for part in hardware if part.type == OrtHardwareDeviceType.GPU}
-    return [
-        f"this machine's {name} GPU is unused: {remedy(maker)}"
-        for maker, name in _GPU_MAKERS.items()
-        if maker in makers
-    ]
+def _unused(maker: str, devices: dict[str, dict[str, Any]]) -> str:
+    found = devices["cuda" if maker == "NVIDIA" else "webgpu"]
+    lacking = "WebGPU found only a software adapter; install the GPU's own Vulkan driver"
+    return f"this machine's {maker} GPU is unused: {lacking if found['loads'] else found['detail']}"
 
 
 def _try_device(name: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from numbers import Integral
 from typing import Any, Literal, NoReturn, get_args
 
@@ -111,12 +111,15 @@ class Job:
         taking_ms = job.copied_ms - job.began_ms - gpu_wait_ms
         transfer_ms = taking_ms + answer.copy_ms + job.ended_ms - answer.finished_ms
         rest_ms = max(0.0, total_ms - gpu_wait_ms - transfer_ms - answer.compute_ms)
-        gap_wait_ms = min(answer.gap_wait_ms, rest_ms)  # A batch may be older than this job.
+        # A batch may have begun to wait before this job joined it.
+        core_wait_ms = min(answer.core_wait_ms, rest_ms)
+        gap_wait_ms = min(answer.gap_wait_ms, rest_ms - core_wait_ms)
         return Timing(
             gpu_wait_ms=gpu_wait_ms,
             transfer_ms=transfer_ms,
-            queue_ms=rest_ms - gap_wait_ms,
+            queue_ms=rest_ms - core_wait_ms - gap_wait_ms,
             gap_wait_ms=gap_wait_ms,
+            core_wait_ms=core_wait_ms,
             compute_ms=answer.compute_ms,
             total_ms=total_ms,
             start_ms=answer.started_ms - job.began_ms,
@@ -157,9 +160,11 @@ class Job:
             index = 0
         if not isinstance(index, Integral) or not 0 <= index < len(placements):
             raise UsageError(
-                f"this job has {len(placements)} pictures, so call unpad(output[index], index) "
-                f"with an index below that, not {index!r}"
+                f"index must be from 0 to {len(placements) - 1}, not {index!r}; "
+                "for a batch of pictures, call unpad(outputs[i], i) for each"
             )
+        if isinstance(output, Mapping):
+            raise UsageError(f"unpad takes one output, so pick one of {list(output)}")
         view, (x, y, width, height) = unpad(placements[index], np.asarray(output), layout)
         return view, (x, y, width, height)
 

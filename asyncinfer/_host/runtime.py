@@ -13,6 +13,8 @@ from .._vocabulary.errors import UsageError
 from .._vocabulary.plan import DEFAULT_SLICE_MS, Plan, TensorSpec
 from .._vocabulary.records import Mode, Statistics, Status
 from . import options
+from .diagnosis.evidence import Evidence
+from .diagnosis.explanation import Explanation, explain
 from .diagnosis.timeline import Timeline
 from .held import Held, hold
 from .job import Job
@@ -97,17 +99,19 @@ class Runtime:
         self._scratch = os.path.join(_TEMPORARY, f"asyncinfer-{os.urandom(12).hex()}")
         self._first: Model | None = None
         self._keeps_alive = KeepAlive()
+        fps = None if fps is None else options.positive("fps", fps)
         self._connection = connection = Connection(
             options.count("max_pending", max_pending),
             options.count("max_pending_bytes", max_pending_bytes),
             bool(timeline),
+            fps,
         )
         try:
             config = messages.Configure(
                 device=device,
                 provider_options=settings.provider_options(provider_options or {}, device),
                 threads=None if threads is None else options.count("threads", threads),
-                fps=None if fps is None else options.positive("fps", fps),
+                fps=fps,
                 budget_ms=None if budget_ms is None else options.positive("budget_ms", budget_ms),
                 cache_dir=None if cache_dir is None else options.path("cache_dir", cache_dir),
                 max_cache_bytes=options.count("max_cache_bytes", max_cache_bytes),
@@ -236,6 +240,7 @@ class Runtime:
     def statistics(self) -> Statistics:
         connection = self._connection
         ledger, cells = connection.ledger, connection.counters.cells
+        late_frames, worst_frame_ms = connection.lateness.count()
         with connection.lock:
             return Statistics(
                 submitted=ledger.limits.jobs + sum(ledger.counts.values()),
@@ -247,7 +252,8 @@ class Runtime:
                 pending_bytes=ledger.limits.bytes,
                 held_bytes=int(cells[counters.HELD_BYTES]),
                 frames=(connection.counters.written + 1) // 2,
-                late_frames=int(cells[counters.LATE_FRAMES]),
+                late_frames=late_frames,
+                worst_frame_ms=worst_frame_ms,
                 period_ms=connection.period_ms or None,
                 mode=cast(Mode, counters.MODES[int(cells[counters.MODE])]),
                 slices=int(cells[counters.SLICES]),
@@ -257,6 +263,10 @@ class Runtime:
                 restarts=self._supervisor.restarts,
                 worker_pid=self._supervisor.pid,
             )
+
+    def explain(self) -> Explanation:
+        """Say why frames were late or results slow in the last ten seconds. It never waits."""
+        return explain(Evidence.gather(self._connection))
 
     def timeline(self) -> Timeline:
         """What has been recorded so far, given `timeline=True`."""

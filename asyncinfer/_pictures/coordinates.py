@@ -1,6 +1,5 @@
 """The way back from a model's image to its source: for points, and for masks and other pictures."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 from .._vocabulary.errors import UsageError
 from .fitting import Layout, Placement, Rectangle
 
-_MOST_STRETCH = 4
-"""An output whose proportions differ from the input's by more than this is no picture of it."""
+_MOST_CORNERS = 4
+_LEAST_MASK = 48
+"""A square of this side is taken for a mask if the side divides the model's."""
+_LEAST_PICTURE = 256
+"""A grid with both sides this long is taken for a picture, whatever its proportions."""
 
 
 def to_source(placements: Sequence[Placement], coordinates: ArrayLike) -> NDArray[np.float64]:
@@ -28,7 +30,10 @@ def to_source(placements: Sequence[Placement], coordinates: ArrayLike) -> NDArra
             "if it does hold points, give it a last axis of x and y"
         )
     if not points.ndim or points.shape[-1] % 2:
-        raise UsageError(f"the last axis must hold x, y pairs, but the shape is {points.shape}")
+        raise UsageError(
+            f"the last axis must hold x, y pairs, but the shape is {points.shape}; "
+            "for a mask or a picture, use job.unpad"
+        )
     if count > 1 and (points.ndim < 2 or len(points) != count):
         raise UsageError(
             f"the first axis must run over {count} pictures, but the shape is {points.shape}"
@@ -67,39 +72,39 @@ def _cells(count: int, side: int, start: int, length: int, source: int) -> tuple
     return slice(first, stop), low, max(1, min(high, source) - low)
 
 
-def _stretch(height: int, width: int, size: tuple[int, int]) -> float:
-    """The factor by which these proportions differ from those of the model's image."""
-    ratio = width * size[1] / (height * size[0]) if height and width else math.inf
-    return max(ratio, 1 / ratio)
+def _is_in_proportion(height: int, width: int, size: tuple[int, int]) -> bool:
+    """Whether a grid has the proportions of the model's image, to within a cell on each side."""
+    return min(height, width) > 0 and abs(width * size[1] - height * size[0]) < sum(size)
 
 
 def _axis_of_rows(shape: tuple[int, ...], size: tuple[int, int], layout: Layout | None) -> int:
-    """Rows and columns are the neighbouring axes that best keep the proportions of the input."""
-    axes = {"nchw": len(shape) - 2, "nhwc": len(shape) - 3}
-    stretches = {
-        axis: _stretch(shape[axis], shape[axis + 1], size)
-        for name, axis in axes.items()
-        if axis >= 0 and layout in (None, name)
-    }
-    least = min(stretches.values(), default=math.inf)
-    if least == math.inf or (least > _MOST_STRETCH and not layout):
-        raise UsageError(
-            f"an output of shape {shape} is no picture of the model's {size[0]}x{size[1]} input; "
-            "for points and boxes use job.to_source"
-        )
-    best = [axis for axis, stretch in stretches.items() if stretch == least]
-    if len(best) > 1:
+    """Unless `layout` says, rows and columns are the two axes that have the input's proportions."""
+    first, last = len(shape) - 2, len(shape) - 3
+    if layout:
+        axes = [last if layout == "nhwc" and last >= 0 else first]
+    else:
+        axes = [
+            a for a in (first, last) if a >= 0 and _is_in_proportion(shape[a], shape[a + 1], size)
+        ]
+        if axes == [last] and shape[-1] == shape[-2]:
+            axes.append(first)  # It may as well be a square map, whose channels fit by chance.
+    if len(axes) > 1:
         raise UsageError(f"which axis of {shape} holds channels? Give layout='nchw' or 'nhwc'")
-    return best[0]
+    if not axes or axes[0] < 0 or not all(shape[axes[0] :][:2]):
+        raise UsageError(
+            f"no two axes of {shape} have the proportions of the model's {size[0]}x{size[1]} "
+            "input. Reshape a transformer's tokens to rows and columns, give layout='nchw' or "
+            "'nhwc' for a picture of other proportions, or use job.to_source for points and boxes"
+        )
+    return axes[0]
 
 
 def _is_a_picture(shape: tuple[int, ...], size: tuple[int, int]) -> bool:
-    """A row may hold all the landmarks of a face, so a long last axis alone proves nothing."""
-    for sides in (shape[-2:], shape[-3:-1]):
-        if len(sides) == 2:
-            is_in_proportion = _stretch(sides[0], sides[1], size) < 1.05
-            least = 9 if sides[::-1] == size else 40 if is_in_proportion else 128
-            # A grid of points has two numbers in each cell, and a picture has any other count.
-            if min(sides) >= least and (sides == shape[-2:] or shape[-1] != 2):
-                return True
-    return False
+    """It errs towards points, since each row may hold all the landmarks of a hand or a face."""
+    if len(shape) < 2 or shape[-1] <= _MOST_CORNERS * 2:
+        return False
+    height, width = shape[-2:]
+    is_strided = size[0] % width == 0 and height * size[0] == width * size[1]
+    # In fewer than four axes, a small square may be as many people as each has numbers.
+    is_large = len(shape) > 3 or width >= _LEAST_MASK or width == size[0]
+    return (is_strided and is_large) or min(height, width) >= _LEAST_PICTURE

@@ -15,8 +15,11 @@ _YUV_FORMATS = {
     "uyvy422": "uyvy", "yuv420p10le": "i010", "p010le": "p010",
 }  # fmt: skip
 """By FFmpeg's names."""
-_MATRICES = {1: "bt709", 2: "bt601", 5: "bt601", 6: "bt601", 9: "bt2020"}
-"""By FFmpeg's `AVColorSpace`. 2 means that the video does not say, and FFmpeg then takes BT.601."""
+_MATRICES = {
+    0: "bt601", 1: "bt709", 2: "bt601", 4: "fcc", 5: "bt601", 6: "bt601", 7: "smpte240m",
+    9: "bt2020",
+}  # fmt: skip
+"""By FFmpeg's `AVColorSpace`. With 0 or 2 a YUV frame does not say, and FFmpeg takes BT.601."""
 _FULL_RANGE = 2
 """FFmpeg's `AVCOL_RANGE_JPEG`."""
 
@@ -46,21 +49,23 @@ def from_pyav(frame: Any) -> YuvFrame | PackedFrame:
     if not frame.width or not frame.height:
         raise InputError(f"the picture is empty: its size is {frame.width}x{frame.height}")
     name, orientation = frame.format.name, _orientation_of(frame)
-    if name in _YUV_FORMATS and frame.colorspace in _MATRICES:
+    full_range = frame.color_range == _FULL_RANGE or name.startswith("yuvj")
+    matrix = _MATRICES.get(frame.colorspace)
+    if name not in _YUV_FORMATS and name not in _PACKED_FORMATS:
+        parts = frame.format.components
+        is_yuv = any(part.is_chroma for part in parts) and not any(p.is_alpha for p in parts)
+        try:
+            frame = frame.reformat(format="yuv444p" if is_yuv else "rgba")
+        except Exception as error:
+            raise InputError(f"PyAV cannot convert this {name} frame: {error}") from error
+        name, full_range = frame.format.name, frame.color_range == _FULL_RANGE
+    if name in _YUV_FORMATS:
         format, size = _YUV_FORMATS[name], (frame.width, frame.height)
-        shapes = plane_shapes(format, *size)
         planes = [
             _rows(plane, plane.line_size, *shape)
-            for plane, shape in zip(frame.planes, shapes, strict=True)
+            for plane, shape in zip(frame.planes, plane_shapes(format, *size), strict=True)
         ]
-        full_range = frame.color_range == _FULL_RANGE or name.startswith("yuvj")
-        colours = _MATRICES[frame.colorspace], full_range
-        return YuvFrame(planes, format, *orientation.size(*size), *colours, orientation)
-    if name not in _PACKED_FORMATS:
-        try:
-            frame = frame.reformat(format=(name := "rgba"))
-        except Exception as error:
-            raise InputError(f"PyAV cannot convert this {frame.format.name} frame") from error
+        return YuvFrame(planes, format, *orientation.size(*size), matrix, full_range, orientation)
     plane = frame.planes[0]
     rows, order = _packed(plane, plane.line_size, frame.width, frame.height, name)
     return PackedFrame(orientation.upright(rows), order, frame)

@@ -168,10 +168,10 @@ def _set_colours(pixels: Any, matrix: Matrix | None, full_range: bool | None) ->
         raise UsageError(f"full_range must be True or False, not {full_range!r}")
     if type(pixels) is not YuvFrame:
         raise UsageError(
-            "matrix= and full_range= describe YUV, but these pixels are read as RGB or grey; "
+            "matrix= and full_range= describe YUV, but these pixels are read as RGB, RGBA or grey; "
             f"for an array, give order= one of {get_args(YuvOrder)}"
         )
-    pixels.matrix = str(matrix or pixels.matrix)
+    pixels.matrix = str(matrix) if matrix else pixels.matrix
     pixels.full_range = pixels.full_range if full_range is None else bool(full_range)
 
 

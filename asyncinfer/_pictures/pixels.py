@@ -33,6 +33,8 @@ def checked(pixels: Any, order: str) -> tuple[Any, int, int]:
     if order in yuv.FORMATS:
         planes = pixels if isinstance(pixels, tuple | list) and pixels else [pixels]
         return _with_size(yuv.from_arrays([_as_bytes(plane) for plane in planes], order))
+    if type(pixels) is tuple and len({np.shape(plane) for plane in pixels}) > 1:
+        raise InputError("these look like the planes of a YUV frame; give order='i420' or 'nv12'")
     if type(pixels) is not np.ndarray and is_from("PIL", pixels):
         image = Upright(pixels)
         if pixels.mode == "F" or pixels.mode.startswith("I"):

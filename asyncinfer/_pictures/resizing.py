@@ -74,8 +74,9 @@ def _from_yuv(tile: Tile, stored: StoredYuv, data: NDArray[np.uint8]) -> list[ND
         # The area may begin or end in the middle of a chroma sample.
         left, top = area.x % across, area.y % down
         if across > 1 and min(wide // width, tall // height) in (0, 1, 3):
-            # These small blocks of pixels would split chroma samples. Repeating the samples first
-            # gives what FFmpeg and OpenCV do. The factor puts a sample in both bytes of a word.
+            # Blocks of 1 or 3 pixels would split chroma samples, by enough to show. Repeating the
+            # samples first gives what FFmpeg and OpenCV do. In larger blocks it matters little.
+            # The factor puts a sample in both bytes of a word.
             samples = (samples * np.uint16(0x0101)).view(np.uint8).repeat(down, 0)
             samples, left, top, across, down = samples[top:, left:][:tall, :wide], 0, 0, 1, 1
         box = left / across, top / down, (left + wide) / across, (top + tall) / down

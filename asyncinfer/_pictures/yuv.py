@@ -22,7 +22,13 @@ Bytes = NDArray[np.uint8]
 YuvOrder = Literal["nv12", "nv21", "i420", "yuyv", "uyvy"]
 Matrix = Literal["bt601", "bt709", "bt2020"]
 
-_RED_AND_BLUE = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0.2627, 0.0593)}
+_RED_AND_BLUE = {
+    "bt601": (0.299, 0.114),
+    "bt709": (0.2126, 0.0722),
+    "bt2020": (0.2627, 0.0593),
+    "fcc": (0.30, 0.11),
+    "smpte240m": (0.212, 0.087),
+}
 """The shares of red and of blue in luma, which are all that tells the standards apart."""
 _PIXELS_AT_ONCE = 1 << 15
 
@@ -83,12 +89,17 @@ class YuvFrame:
     format: str
     width: int
     height: int
-    matrix: str = "bt601"
+    matrix: str | None = "bt601"
+    """None if the frame names one that is not known here."""
     full_range: bool = False
     orientation: Orientation = Orientation()  # noqa: RUF009 (a tuple is safe to share)
 
     def read(self, region: Rectangle) -> tuple[list[Bytes], StoredYuv]:
         """Gives the part of each plane that the region needs, and how the worker is to read it."""
+        if self.matrix is None:
+            raise InputError(
+                "this frame's colour matrix is not supported; if it is mislabelled, give matrix="
+            )
         size, colours = (self.width, self.height), (self.matrix, self.full_range)
         parts, stored = _parts(region, size, self.format, colours, self.orientation)
         return [plane[part] for plane, part in zip(self.planes, parts, strict=True)], stored

@@ -2,7 +2,7 @@
 
 from .costs import Cost, SliceCosts
 from .cpu import CpuPolicy
-from .crowding import Usage
+from .crowding import Crowding, Usage
 from .frames import Mark
 from .gpu import GpuPolicy
 from .policy import Form, Grant, Policy
@@ -11,6 +11,7 @@ from .queue import Task, TaskPhase
 __all__ = [
     "Cost",
     "CpuPolicy",
+    "Crowding",
     "Form",
     "GpuPolicy",
     "Grant",

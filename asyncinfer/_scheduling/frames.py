@@ -55,7 +55,7 @@ class Rhythm(NamedTuple):
 
 class FrameClock:
     def __init__(self, fps: float | None) -> None:
-        self.count = self.late_count = 0
+        self.count = 0
         self.period_ms = self._given_ms = 1000 / fps if fps else 0.0
         self.begin_ms = self.end_ms = self.marked_ms = -math.inf
         self.is_open = False
@@ -136,7 +136,6 @@ class FrameClock:
         if not self.period_ms:
             return None
         late = interval_ms > self.period_ms * _LATE + 2 * self._jitter_ms
-        self.late_count += late
         # A far quicker frame that is not catching up with a late one shows that a spell is over.
         is_quick = interval_ms * _LATE**2 < self.period_ms and before_ms < self.period_ms * _DRIFT
         if is_quick and self._doubt_at < math.inf:

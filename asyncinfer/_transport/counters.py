@@ -1,8 +1,16 @@
-"""A page of shared numbers, for what changes too often to be worth a message."""
+"""Numbers in shared memory, for what changes too often to be worth a message.
+
+There are single counters and two rings. The host writes its frame marks to one ring, where even
+marks begin a frame and odd ones end it. The worker writes samples of its activity to the other.
+"""
 
 import mmap
 import threading
 from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .._vocabulary.messages import Block
 from .system import processor_ms
@@ -11,17 +19,49 @@ from .threads import current_cpu
 # The host writes these.
 MARKS, GPU_TAIL_MS, RENDER_CPU, RENDER_THREAD = range(4)
 # The worker writes these, on a cache line of their own.
-HEARTBEAT, MODE, PERIOD_MS, LATE_FRAMES, SLICES, COMPUTE_MS, HOST_COPIES, HELD_BYTES = range(8, 16)
+HEARTBEAT, MODE, PERIOD_MS, SAMPLES, SLICES, COMPUTE_MS, HOST_COPIES, HELD_BYTES = range(8, 16)
 
 MODES = ("no frames", "gaps only", "overlap")
 
-_RING_START, _RING = 16, 512
-BYTES = 8 * (_RING_START + 3 * _RING)
+
+class Sample(NamedTuple):
+    """What the worker did during a twentieth of a second, and its state at the end of that."""
+
+    began_ms: float
+    ended_ms: float
+    core_wait_ms: float
+    """How long the render thread waited for a core. Only Linux says."""
+    gap_wait_ms: float
+    """How long a job was ready but held back for the sake of frames."""
+    budget_wait_ms: float
+    """The same, because `budget_ms` was spent."""
+    compute_ms: float
+    """Of the runs that ended."""
+    runs: float
+    """How many are under way, not counting very short ones."""
+    running_jobs: float
+    waiting_jobs: float
+    overlaps: float
+    """1 if inference may run in the middle of frames."""
+    unloaded_model: float
+    """The number of a model whose jobs wait for it to be loaded or planned, or 0."""
+    outranked_model: float
+    """The number of a model whose jobs all wait for those of another, or 0."""
+    our_cores: float
+    others_cores: float
+    """What programs other than the host and the worker use."""
+    is_full: float
+    """1 if no core is to be had."""
+
+
+KEPT_FRAMES, _KEPT_SAMPLES = 4096, 256
+_RING, _MOST_TAKEN = 2 * KEPT_FRAMES, 256
+_RING_START = 16
+_SAMPLES_START = _RING_START + 3 * _RING
+BYTES = 8 * (_SAMPLES_START + _KEPT_SAMPLES * len(Sample._fields))
 
 
 class Counters:
-    """Counters, and a ring of frame marks in which even ones begin a frame and odd ones end it."""
-
     def __init__(self, memory: mmap.mmap, block: Block) -> None:
         self.cells = memoryview(memory)[block.offset : block.offset + BYTES].cast("d")
         self.written = self._read = 0
@@ -29,7 +69,9 @@ class Counters:
     def mark(self, at_ms: float) -> None:
         cells, number = self.cells, self.written
         cells[cell := _RING_START + number % _RING * 3] = at_ms
-        if not number % 2:  # Reading these clocks ends a long turn on Linux, so no end mark does.
+        # On Linux, reading these clocks can make a thread lose its core. That must not happen
+        # just before the swap, so only a frame's beginning reads them.
+        if not number % 2:
             cells[cell + 1], cells[cell + 2] = processor_ms()
             cells[RENDER_THREAD] = threading.get_native_id()
         cells[RENDER_CPU] = current_cpu()
@@ -48,7 +90,24 @@ class Counters:
     def take_marks(self) -> Iterator[tuple[bool, float, float, float]]:
         """Yield for each new mark whether it begins a frame, its time, and its `processor_ms`."""
         cells, written = self.cells, int(self.cells[MARKS])
-        first, self._read = max(self._read, written - _RING // 2), written
+        first, self._read = max(self._read, written - _MOST_TAKEN), written
         for number in range(first, written):
             cell = _RING_START + number % _RING * 3
             yield number % 2 == 0, cells[cell], cells[cell + 1], cells[cell + 2]
+
+    def frames(self, first: int, stop: int) -> NDArray[np.float64]:
+        """A row for each of these frames: its beginning, its `processor_ms` then, and its end."""
+        ring = np.asarray(self.cells[_RING_START:_SAMPLES_START]).reshape(KEPT_FRAMES, 6)
+        return ring.take(np.arange(first, stop), 0, mode="wrap")[:, :4]
+
+    def add_sample(self, sample: Sample) -> None:
+        count = int(self.cells[SAMPLES])
+        for cell, value in enumerate(sample, _SAMPLES_START + count % _KEPT_SAMPLES * len(sample)):
+            self.cells[cell] = value
+        self.cells[SAMPLES] = count + 1
+
+    def samples(self) -> NDArray[np.float64]:
+        """A row for each recent `Sample`, oldest first, less the one that is overwritten next."""
+        count = int(self.cells[SAMPLES])
+        ring = np.asarray(self.cells[_SAMPLES_START:]).reshape(_KEPT_SAMPLES, -1)
+        return ring.take(np.arange(max(0, count - _KEPT_SAMPLES + 1), count), 0, mode="wrap")

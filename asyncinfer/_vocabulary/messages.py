@@ -369,6 +369,8 @@ class Echo(NamedTuple):
 
 class Started(NamedTuple):
     device: str
+    unused_gpus: list[str]
+    """The makers of the GPUs that `device="auto"` could not use."""
 
 
 class Broken(NamedTuple):
@@ -412,6 +414,7 @@ class Ended(Compact, frozen=True):
     started_ms: float = 0.0
     finished_ms: float = 0.0
     gap_wait_ms: float = 0.0
+    core_wait_ms: float = 0.0
     compute_ms: float = 0.0
     copy_ms: float = 0.0
     slices: int = 0

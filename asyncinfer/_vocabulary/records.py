@@ -33,7 +33,10 @@ class Timing:
     """Behind loading and other jobs."""
     gap_wait_ms: float
     """Held back for the sake of frames."""
+    core_wait_ms: float
+    """Free to run, but waiting for a core that the host, other jobs or other programs had."""
     compute_ms: float
+    """Resizing pictures and running the model."""
     total_ms: float
     start_ms: float
     """From submission until the first slice began."""
@@ -58,6 +61,9 @@ class Statistics:
     """Of the tensors behind every `Held`, as of the worker's last look."""
     frames: int
     late_frames: int
+    """Those that took a quarter longer than the period, until the next one began."""
+    worst_frame_ms: float
+    """The longest interval between the beginnings of two frames."""
     period_ms: float | None
     mode: Mode
     slices: int

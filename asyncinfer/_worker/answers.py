@@ -56,7 +56,9 @@ class Answers:
         if isinstance(outcome, Exception) and not isinstance(outcome, Error):
             outcome = InferenceError(f"{run.model.load.label} failed: {explain(outcome)}")
         waited_ms = self.gap_wait_ms - self.owed[job.job].gap_wait_ms
-        timing = run.started_ms, now_ms(), waited_ms, run.compute_ms, run.copy_ms
+        preempted_ms = min(run.preempted_ms, run.running_ms)
+        core_wait_ms, compute_ms = run.waking_ms + preempted_ms, run.running_ms - preempted_ms
+        timing = run.started_ms, now_ms(), waited_ms, core_wait_ms, compute_ms, run.copy_ms
         self._send(job, outcome, index, *timing, run.slices_run, len(run.work.jobs))
 
     def _send(self, job: Submit, outcome: Product | Error, index: int, *timing: Any) -> None:

@@ -17,8 +17,9 @@ import psutil
 
 from .._devices import Device
 from .._devices.device import explain
+from .._devices.hardware import gpu_makers
 from .._planning.cache import Cache
-from .._scheduling import CpuPolicy, GpuPolicy, Mark, Policy, TaskPhase
+from .._scheduling import CpuPolicy, Crowding, GpuPolicy, Mark, Policy, TaskPhase
 from .._scheduling.cpu import RESERVED_RUNS
 from .._transport import counters, system, tensors, threads
 from .._transport.channel import Channel
@@ -27,6 +28,7 @@ from .._vocabulary import messages, now_ms
 from .._vocabulary.errors import ClosedError, Error, InferenceError, ModelError
 from .._vocabulary.limits import QUICK_MS
 from .._vocabulary.machine import Machine
+from .activity import Activity
 from .answers import Answers
 from .cores import Cores
 from .executors import Executors, Inbox
@@ -44,9 +46,11 @@ from .sessions import EntryGone, Key, SessionStore
 from .tracer import Tracer
 from .transfers import Transfers
 from .trimming import Trimming
+from .usage import Meter
 from .work import WarmUp
 
 _TICK_MS = 50.0
+_MEASURE_MS = 95.0
 _WEIGH_MS = 1000.0
 
 
@@ -85,13 +89,15 @@ class Controller:
         self._cores: Cores | None = None
         if device.is_gpu:
             policy: Policy = GpuPolicy(device.in_flight, config.fps, config.budget_ms)
-            maker = lanes.gpu.feeding
+            maker, self._crowding = lanes.gpu.feeding, Crowding(machine.usable)
         else:
             policy = CpuPolicy(machine, config.threads, most_runs, config.fps, config.budget_ms)
-            maker = Executors(inbox, 1, threads.never_preempt)
+            maker, self._crowding = Executors(inbox, 1, threads.never_preempt), policy.crowding
             self._cores = Cores(policy, machine, self._counters, config.host_pid)
         self._policy, self._runs = policy, Runs(policy, arena)
         self._answers, memory = Answers(self.tell, policy), channel.peer_memory
+        self._activity = Activity(policy, self._answers, self._counters, config.host_pid)
+        self._meter, self._measured_ms = Meter(machine, config.host_pid), 0.0
         self._holds, runs, answers = Holds(config.max_held_bytes), self._runs, self._answers
         # One thread keeps copies in order, so a later constant cannot take an earlier one's room.
         copier = lanes.gpu.feeding if device.is_gpu else Executors(inbox, 1, threads.give_way)
@@ -114,7 +120,8 @@ class Controller:
 
     def serve(self, mail: list[Any]) -> None:
         """Until the host has gone."""
-        self.tell(messages.Started(self.device.name))
+        is_fallback = self.config.is_auto and not self.device.is_gpu
+        self.tell(messages.Started(self.device.name, gpu_makers() if is_fallback else []))
         self.files.launch(self.cache.space.enforce_limit)
         with suppress(EOFError):
             while True:
@@ -203,6 +210,7 @@ class Controller:
         if self._launcher.is_holding:
             woke_ms = now_ms()
             self._answers.gap_wait_ms += woke_ms - began_ms
+            self._activity.held_back(woke_ms - began_ms)
             self._tracer.waited(began_ms, woke_ms)
         return channel.receive() if channel.socket in ready else []
 
@@ -269,13 +277,12 @@ class Controller:
         is_ignored = any(run.verdict and execution.began_ms for run, execution in under_way)
         cells[counters.HEARTBEAT] += not (self.device.is_gpu and is_ignored)
         cells[counters.MODE] = counters.MODES.index(self._policy.mode(now))
-        cells[counters.PERIOD_MS], cells[counters.LATE_FRAMES] = frames.period_ms, frames.late_count
+        cells[counters.PERIOD_MS] = frames.period_ms
         for run, execution in under_way:
             self._launcher.record(run, execution)
         self._send_spans()
         self._jobs.chains.drop_late()
-        if self._cores:
-            self._cores.measure(now, self._lanes, self.planner)
+        self._measure(now)
         self.planner.watch(now, 2 * _TICK_MS)
         self._sessions.sweep()
         self._runs.unblock()  # Sessions may have fallen out of use, or frames have stopped.
@@ -285,6 +292,18 @@ class Controller:
             self._weighed_ms, held_bytes = now, self._process.memory_info().rss - self._bare_bytes
             if self._trimming.step(now, held_bytes, self._runs.ended):
                 self._trim()
+
+    def _measure(self, now: float) -> None:
+        """See who uses the cores, for the CPU's policy and for the host's explanations."""
+        policy, planner = self._policy, self.planner
+        if now >= self._measured_ms + _MEASURE_MS:
+            self._measured_ms, planners = now, planner.processes
+            has_work, is_trying = bool(policy.queue or planner), bool(self._lanes.idle.busy)
+            if usage := self._meter.read(planners, has_work=has_work, is_trying=is_trying):
+                self._crowding.observe(usage)
+            if self._cores:
+                self._cores.note_planners(planners)
+        self._activity.sample(now, self._crowding)
 
     def _trim(self) -> None:
         self.files.launch(self.device.trim)

@@ -1,15 +1,13 @@
-"""The senses and the hands of the CPU's policy: who uses the cores, and which threads go where."""
+"""Carries out the CPU policy's choice of cores, and tells it how long the render thread waited."""
+
+import psutil
 
 from .._scheduling import CpuPolicy
 from .._transport import counters, processes, threads
 from .._vocabulary.machine import Machine
 from .launcher import Lanes
-from .planner_process import PlannerClient
 from .sessions import SessionStore
 from .steering import Order, Steering
-from .usage import Meter
-
-_MEASURE_MS = 95.0
 
 
 class Cores:
@@ -17,17 +15,11 @@ class Cores:
         self, policy: CpuPolicy, machine: Machine, shared: counters.Counters, host_pid: int
     ) -> None:
         self._policy, self._machine, self._host_pid = policy, machine, host_pid
-        self._cells, self._meter, self._measured_ms = shared.cells, Meter(machine, host_pid), 0.0
+        self._cells = shared.cells
         self._is_polite, self._planner_ids = True, frozenset[int]()
         self._steering = Steering(machine, shared) if machine.can_pin else None
 
-    def measure(self, now: float, lanes: Lanes, planner: PlannerClient) -> None:
-        if now < self._measured_ms + _MEASURE_MS:
-            return
-        self._measured_ms, planners = now, planner.processes
-        has_work, is_trying = bool(self._policy.queue or planner), bool(lanes.idle.busy)
-        if usage := self._meter.read(planners, has_work=has_work, is_trying=is_trying):
-            self._policy.crowding.observe(usage)
+    def note_planners(self, planners: list[psutil.Process]) -> None:
         # On a small machine, a planner that was steered would time slices on too few cores.
         if self._steering and not self._machine.is_small:
             self._planner_ids = frozenset().union(*map(processes.thread_ids, planners))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from .._devices import Device, Stage
 from .._devices.program import run_slice
-from .._transport import tensors
+from .._transport import system, tensors
 from .._transport.memory import Arena
 from .._vocabulary import now_ms
 from .._vocabulary.plan import Feeds, Plan, Shape
@@ -62,6 +62,8 @@ class Execution:
     is_stopping = is_aborted = False
     planner_feeds: Feeds | None = None
     began_ms = prepared_ms = computed_ms = 0.0
+    core_wait_ms = 0.0
+    """For how long its thread was without a core, once it had begun."""
     laps = 0
     """How many passes have finished."""
 
@@ -81,8 +83,14 @@ class Execution:
 
     def compute(self, resizes: bool) -> Product | None:
         """On the CPU. Gives None if slices remain."""
+        self.began_ms, ran_ms = now_ms(), system.running_ms()
+        try:
+            return self._compute(resizes)
+        finally:
+            self.core_wait_ms = max(0.0, ran_ms - system.running_ms() + now_ms() - self.began_ms)
+
+    def _compute(self, resizes: bool) -> Product | None:
         step, values = self.step, self.tensors.values
-        self.began_ms = now_ms()
         if not step.first and not values:
             values |= step.work.feeds(self._memory, step.device)
             self.prepared_ms = now_ms()

@@ -88,10 +88,10 @@ class Launcher:
         while execution.stretches:
             first, count, began_ms, ended_ms, cost_ms = execution.stretches.popleft()
             took_ms = cost_ms if step.device.is_gpu else ended_ms - began_ms
-            run.compute_ms, run.cost_ms = run.compute_ms + took_ms, run.cost_ms + cost_ms
+            run.running_ms, run.cost_ms = run.running_ms + took_ms, run.cost_ms + cost_ms
             run.slices_run += count
             self._cells[counters.SLICES] += count
-            self._cells[counters.COMPUTE_MS] += took_ms
+            self._cells[counters.COMPUTE_MS] += cost_ms
             if step.plan and run.slices:
                 run.slices.learn(first, count, cost_ms)
             self._tracer.ran(step, first, began_ms, ended_ms)
@@ -160,7 +160,7 @@ class Launcher:
             elif not isinstance(values, Exception):
                 run.phase, run.tensors, run.staged_on = TaskPhase.READY, Tensors(values, {}), device
                 if run.has_pictures:
-                    run.compute_ms += now_ms() - now
+                    run.running_ms += now_ms() - now
                     self._tracer.note("resize pictures", now, now_ms())
 
         run.phase, device = TaskPhase.STAGING, run.model.device
@@ -184,7 +184,7 @@ class Launcher:
         if grant.is_short:  # It may be over before the next review.
             self._share_helpers(grant.began_ms)
         compute = functools.partial(execution.compute, run.has_pictures)
-        finish = functools.partial(self._finish, run, run.compute_ms)
+        finish = functools.partial(self._finish, run, run.running_ms)
         if model.device.is_gpu:
             lanes.gpu.launch(execution, finish)
         elif grant.form.background or not grant.is_short:
@@ -201,14 +201,17 @@ class Launcher:
         step, began_ms, prepared_ms = execution.step, execution.began_ms, execution.prepared_ms
         self.record(run, execution)
         run.execution, run.tensors, run.next = None, execution.tensors, execution.next
+        if not step.device.is_gpu:
+            run.preempted_ms += execution.core_wait_ms
+            run.waking_ms += max(0.0, began_ms - grant.began_ms)
         if not run.started_ms or prepared_ms:
             run.started_ms = began_ms
-        run.compute_ms += max(0.0, prepared_ms - began_ms)
+        run.running_ms += max(0.0, prepared_ms - began_ms)
         if run.has_pictures and prepared_ms:
             self._tracer.note("resize pictures", began_ms, prepared_ms)
         if isinstance(outcome, Exception) and not execution.laps:
             since_ms = max(began_ms, prepared_ms, execution.computed_ms)
-            run.compute_ms += now - since_ms
+            run.running_ms += now - since_ms
             self._tracer.ran(step, run.next, since_ms, now, is_finished=False)
         copies, step.device.host_copies = step.device.host_copies, 0
         self._cells[counters.HOST_COPIES] += copies
@@ -216,8 +219,8 @@ class Launcher:
             speedup = self._sessions.threads if run.was_slowed else 1
             run.cost.learn(run.cost_ms / execution.laps, speedup)
         elif execution.is_aborted and grant.is_short and not run.verdict:
-            run.cost.learn(run.compute_ms - earlier_ms)  # It is not short, this time.
-        self._policy.finished(grant, run.compute_ms - earlier_ms, now)
+            run.cost.learn(run.running_ms - earlier_ms)  # It is not short, this time.
+        self._policy.finished(grant, run.running_ms - earlier_ms, now)
         if isinstance(outcome, Product):
             self._succeed(run, execution, outcome, now)
         elif run.verdict:

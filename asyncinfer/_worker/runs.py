@@ -37,7 +37,11 @@ class Run(Task):
     """What it is to end with, once it is LEAVING."""
     was_slowed = False
     """It has had to share the cores, or do without its helper threads."""
-    started_ms = compute_ms = cost_ms = copy_ms = 0.0
+    started_ms = cost_ms = copy_ms = 0.0
+    running_ms = preempted_ms = 0.0
+    """The time that its steps have taken, and the part of that in which they had no core."""
+    waking_ms = 0.0
+    """How long its steps have waited for a core before they could begin."""
     slices_run = 0
 
     def __init__(self, work: Work, on_end: Callable[[Run, Outcome], None], flow: int) -> None:

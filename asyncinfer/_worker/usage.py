@@ -1,4 +1,4 @@
-"""Measures how the machine's cores have been used of late, for `Crowding` to judge."""
+"""Measures how the machine's cores have been used of late, for the policy and for explanations."""
 
 import functools
 import time

@@ -8,7 +8,7 @@ import asyncinfer
 
 from .scenery import IS_GLES, make_awkward, noise, show, state, texture_of
 
-pytestmark = pytest.mark.needs("gl")
+pytestmark = [pytest.mark.needs("gl"), pytest.mark.usefixtures("either_renderer")]
 
 # Channels, and into how many steps the range from 0 to 1 can be parted exactly.
 _STEPS = {"8": 255, "16": 65535, "8_SNORM": 127, "16F": 256, "32F": 1 << 20}
@@ -60,7 +60,7 @@ def resized(rgba, region, size):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", FORMATS)
-def test_random_captures_match_numpy(grab, name, seed):
+def test_random_captures_match_numpy(grab, driver, name, seed):
     dice = np.random.default_rng([seed, *name.encode()])
     width, height = map(int, dice.integers(1, (40, 200, 700)[seed], 2))
     texture, rgba = make_source(name, width, height, dice)
@@ -77,6 +77,8 @@ def test_random_captures_match_numpy(grab, name, seed):
     actual = actual.transpose(1, 2, 0) if is_planar else actual
     # Bytes are rounded, and drivers decode sRGB only roughly.
     tolerance = 1 if "SRGB" in name else 0.6 if FORMATS[name][1] in (15, 255) else 0.1
+    if driver.is_software and not driver.calls["DrawArrays"]:
+        tolerance = 1.5  # Pillow rounds after each of its three passes.
     assert np.abs(actual - expected[..., :channels]).max() < tolerance
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..._vocabulary import now_ms
 from ..._vocabulary.errors import JobCancelled, UnfinishedError, UsageError
+from .importing import trio_if_imported
 from .signals import Signal, current_loop
 
 _CLOSE_MS = 1000.0
@@ -28,9 +29,9 @@ _current: ContextVar[Guest | None] = ContextVar("guest", default=None)
 class Spawned:
     """A coroutine started by `Runtime.spawn`. Use it from the thread that spawned it."""
 
-    def __init__(self, scope: Any) -> None:
-        self._scope = scope
-        self._has_begun = self._ended = False
+    def __init__(self) -> None:
+        self._scope: Any = None
+        self._has_begun = self._ended = self._is_cancelled = False
         self._value: Any = None
         self._error: BaseException | None = None
 
@@ -49,7 +50,8 @@ class Spawned:
 
     def cancel(self) -> None:
         """Cancel it, which it learns at the next frame mark."""
-        if not self._ended:
+        self._is_cancelled = True
+        if self._scope and not self._ended:
             self._scope.cancel()
 
 
@@ -84,17 +86,13 @@ class Guest:
     """The coroutines of one runtime."""
 
     def __init__(self) -> None:
-        import trio  # Only those who spawn pay for it, and they have usually imported it already.
-
-        self._trio = trio
+        self._trio: Any = None
         self._thread = threading.get_ident()
         self._tasks: set[Spawned] = set()
+        self._unstarted: deque[Callable[[], object]] = deque()
+        """Coroutines that wait for trio to be imported."""
         self._errors: deque[BaseException] = deque()
-        self._run: _GuestRun | None = getattr(_threads, "run", None)
-        if self._run is None and not trio.lowlevel.in_trio_run():
-            self._run = _threads.run = _GuestRun(trio)
-        if self._run:
-            self._run.users += 1
+        self._run: _GuestRun | None = None
         self.has_frames = self._is_drawn = self._was_advanced = False
         self._reminder: threading.Timer | None = None
         self._at_end_mark: list[Callable[[], None]] = []
@@ -112,7 +110,9 @@ class Guest:
             task._has_begun, task._error = True, JobCancelled("the coroutine was cancelled")
             _current.set(self)
             try:
-                with task._scope:
+                with self._trio.CancelScope() as task._scope:
+                    if task._is_cancelled:
+                        task._scope.cancel()
                     task._value, task._error = await awaitable, None
             except self._trio.Cancelled:
                 raise
@@ -126,13 +126,16 @@ class Guest:
         if not inspect.isawaitable(awaitable := function(*arguments)):
             name = getattr(function, "__qualname__", function)
             raise UsageError(f"spawn() takes an async function, but {name} gave {awaitable!r}")
-        if self._run and not self._was_advanced and self._reminder is None:
+        self._tasks.add(task := Spawned())
+        self._unstarted.append(
+            lambda: self._trio.lowlevel.spawn_system_task(spawned, name=function)
+        )
+        self._start(wait=False)
+        needs_marks = self._run or not self._trio  # The host's own trio would advance it.
+        if needs_marks and not self._was_advanced and self._reminder is None:
             self._reminder = threading.Timer(_NEGLECT_S, self._remind)
             self._reminder.daemon = True
             self._reminder.start()
-        task = Spawned(self._trio.CancelScope())
-        self._tasks.add(task)
-        self._trio.lowlevel.spawn_system_task(spawned, name=function)
         return task
 
     def step(self, budget_ms: float, *, ends_frame: bool) -> None:
@@ -140,6 +143,8 @@ class Guest:
         if self.is_here:
             if not self._was_advanced:
                 self._stop_reminder()
+            if self._unstarted:
+                self._start(wait=False)
             if ends_frame and self._at_end_mark:
                 calls, self._at_end_mark = self._at_end_mark, []
                 for call in calls:
@@ -193,6 +198,8 @@ class Guest:
         is_neglected = self._stop_reminder() and bool(self._tasks)
         for task in list(self._tasks):
             task.cancel()
+        if self._unstarted:
+            self._start(wait=True)
         run = self._run
         if run is not None:
             if self._trio.lowlevel.in_trio_task():
@@ -205,6 +212,20 @@ class Guest:
         if is_neglected:
             warnings.warn(_NEGLECTED, RuntimeWarning, stacklevel=1)
         return True
+
+    def _start(self, *, wait: bool) -> None:
+        """Hand the new coroutines to trio, if it has been imported."""
+        if not self._trio:
+            if not (trio := trio_if_imported(wait=wait)):
+                return
+            self._run = getattr(_threads, "run", None)
+            if self._run is None and not trio.lowlevel.in_trio_run():
+                self._run = _threads.run = _GuestRun(trio)
+            if self._run:
+                self._run.users += 1
+            self._trio = trio
+        while self._unstarted:
+            self._unstarted.popleft()()
 
     def _remind(self) -> None:
         if self._stop_reminder():

@@ -43,8 +43,7 @@ class Signal:
 def current_task() -> Any:
     """The trio or asyncio task that is running, if any."""
     # Every frame asks. trio is slow to say no, but it sets these hooks wherever it runs.
-    lowlevel = sys.get_asyncgen_hooks()[0] and sys.modules.get("trio.lowlevel")
-    if lowlevel and lowlevel.in_trio_task():
+    if sys.get_asyncgen_hooks()[0] and (lowlevel := _trio_if_in_a_task()):
         return lowlevel.current_task()
     if (asyncio := sys.modules.get("asyncio")) and (loop := asyncio._get_running_loop()):
         return asyncio.current_task(loop)
@@ -52,7 +51,7 @@ def current_task() -> Any:
 
 
 def current_loop() -> Loop:
-    if (lowlevel := sys.modules.get("trio.lowlevel")) and lowlevel.in_trio_task():
+    if lowlevel := _trio_if_in_a_task():
         kind: type[Loop] = _Trio
         native = lowlevel.current_trio_token()
     elif (asyncio := sys.modules.get("asyncio")) and (native := asyncio._get_running_loop()):
@@ -63,6 +62,12 @@ def current_loop() -> Loop:
     if loop is None or loop.native is not native:
         loop = _latest.loop = kind(native)
     return loop
+
+
+def _trio_if_in_a_task() -> Any:
+    """Gives `trio.lowlevel`. Another thread may be half way through importing that."""
+    lowlevel = sys.modules.get("trio.lowlevel")
+    return lowlevel if getattr(lowlevel, "in_trio_task", bool)() else None
 
 
 def block_until(signal: Signal, timeout_s: float | None) -> bool:

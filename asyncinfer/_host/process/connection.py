@@ -19,6 +19,7 @@ from ..._transport.locks import RealLock
 from ..._transport.memory import Arena
 from ..._vocabulary import messages, now_ms
 from ..._vocabulary.errors import Error, UsageError
+from ..diagnosis.lateness import Lateness
 from ..diagnosis.timeline import Recorder
 from ..loops.callbacks import Callbacks
 from ..loops.signals import Loop, current_task
@@ -39,12 +40,17 @@ class Connection:
     channel: Channel
     config: messages.Configure
 
-    def __init__(self, max_pending: int, max_pending_bytes: int, timeline: bool) -> None:
+    def __init__(
+        self, max_pending: int, max_pending_bytes: int, timeline: bool, fps: float | None
+    ) -> None:
         self.recorder = Recorder(timeline)
         self.ledger = Ledger(max_pending, max_pending_bytes, self.recorder)
         self.arena = Arena()
         memory, self.counters_block = self.arena.allocate(counters.BYTES)
         self.counters = counters.Counters(memory, self.counters_block)
+        self.lateness = Lateness(self.counters, fps)
+        self.long_calls: deque[tuple[float, float]] = deque(maxlen=1024)
+        """When the render thread began and ended each wait for a job, or long copy of an input."""
         self.bell = Bell()
         """Wakes the supervisor."""
         self.callbacks = Callbacks()
@@ -64,6 +70,10 @@ class Connection:
     @property
     def period_ms(self) -> float:
         return self.counters.cells[counters.PERIOD_MS] if self.frame is not None else 0.0
+
+    @property
+    def is_on_render_thread(self) -> bool:
+        return self.drawer is not None and self.drawer[0] == threading.get_ident()
 
     def apply[T](self, event: Callable[..., T], *arguments: Any) -> T:
         """Call one of the ledger's methods, then send and wake what it asks for.
@@ -122,13 +132,14 @@ class Connection:
             self.ledger.check()
         thread, task = self.drawer or (None, None)
         if thread == threading.get_ident() and (blocking or task is current_task()):
-            job.is_hurried = True
+            job.hurried_ms = now_ms()
             self.tell(messages.Hurry(job.number))
 
     def after_waiting(self, job: JobState) -> None:
         """However a wait ended, frames count again."""
-        if job.is_hurried:
-            job.is_hurried = False
+        if job.hurried_ms:
+            self.long_calls.append((job.hurried_ms, now_ms()))
+            job.hurried_ms = 0.0
             self.tell(messages.Hurry(None))
 
     def ask(self, kind: Callable[..., tuple[Any, ...]], *fields: Any) -> Future[bool]:

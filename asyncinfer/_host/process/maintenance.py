@@ -55,6 +55,7 @@ class Maintenance:
             task = None
         if connection.is_forked:
             greenlets.halt()
+        connection.lateness.keep_up()
         if task:
             task()
         elif not self._ledger.error:

@@ -78,6 +78,7 @@ class Ledger:
         self.error: Error | None = None
         """Why the runtime takes no more work."""
         self.device: str | None = None
+        self.unused_gpus: list[str] = []
         self.models: dict[int, ModelState] = {}
         self.sent: dict[int, JobState] = {}
         self.unwatched = 0
@@ -301,8 +302,8 @@ class Ledger:
                 if isinstance(reply := self.sent.get(number), ReplyState):
                     reply.hear(position, ids)
                     self.wakeups.append(reply.changed)
-            case messages.Started(device):
-                self.device = device
+            case messages.Started(device, unused_gpus):
+                self.device, self.unused_gpus = device, unused_gpus
             case messages.Broken(error):
                 self.shut(error)
             case messages.Traced(spans):

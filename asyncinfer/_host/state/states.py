@@ -168,7 +168,9 @@ class JobState(Signal):
     callbacks: tuple[Once, ...] = ()
     is_watched = False
     """An event loop will read its answer."""
-    is_hurried = is_collected = False
+    hurried_ms = 0.0
+    """Since when the render thread has been waiting for it, if it is."""
+    is_collected = False
     is_replaceable = True
 
     def __init__(

@@ -1,0 +1,126 @@
+"""What is known of the last ten seconds: the host's frames, and the worker's samples."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._transport.counters import Counters, Sample
+from ..._vocabulary import now_ms
+from ..process.connection import Connection
+from .lateness import READABLE_FRAMES
+
+Cause = Literal[
+    "own frames", "inference", "other programs", "no frame cap", "budget", "other jobs", "loading",
+    "unused GPU",
+]  # fmt: skip
+Column = NDArray[np.float64]
+Mask = NDArray[np.bool]
+
+_WINDOW_MS = 10_000.0
+
+
+class Finding(NamedTuple):
+    cause: Cause | None
+    """None if something is slow, and the evidence does not say why."""
+    weight: float
+    """1 is as bad as getting no results at all."""
+    evidence: str
+    remedy: str
+
+
+class FrameTimes(NamedTuple):
+    """A column for each fact, with a row for each frame that another has followed."""
+
+    began_ms: Column
+    interval_ms: Column
+    """Until the next frame began."""
+    span_ms: Column
+    """From its first mark to its second."""
+    thread_ms: Column
+    """The processor time that the render thread used in the interval. Windows does not say."""
+    process_ms: Column
+    """The same for all of the host's threads."""
+
+    @classmethod
+    def since(cls, counters: Counters, since_ms: float) -> FrameTimes:
+        stop = (counters.written + 1) // 2
+        rows = counters.frames(max(0, stop - READABLE_FRAMES), stop)
+        # The frame that was under way at `since_ms` counts too, since it may be a long freeze.
+        rows = rows[max(0, int(np.searchsorted(rows[:, 0], since_ms)) - 1) :]
+        interval_ms, process_ms, thread_ms = np.diff(rows[:, :3], axis=0).T
+        began_ms, ended_ms = rows[:-1, 0], rows[:-1, 3]
+        return cls(began_ms, interval_ms, ended_ms - began_ms, thread_ms, process_ms)
+
+
+class Samples:
+    """The worker's samples, as a column for each field of `Sample`."""
+
+    def __init__(self, rows: NDArray[np.float64]) -> None:
+        self._columns = dict(zip(Sample._fields, rows.T, strict=True))
+        self.length_ms: Column = self.ended_ms - self.began_ms
+
+    @classmethod
+    def since(cls, counters: Counters, since_ms: float) -> Samples:
+        rows = counters.samples()
+        return cls(rows[rows[:, 0] >= since_ms])
+
+    def __getattr__(self, field: str) -> Column:
+        column: Column = self._columns[field]
+        return column
+
+    @property
+    def is_computing(self) -> Mask:
+        return (self.runs > 0) | (self.compute_ms > 0.1 * self.length_ms)
+
+    @property
+    def busy_share(self) -> float:
+        """The share of the time in which inference was computing."""
+        return self.mean(self.is_computing, self.length_ms > 0)
+
+    def mean(self, values: Column | Mask, where: Mask) -> float:
+        """Over the time of the chosen samples, or 0 if there are none."""
+        total_ms = self.length_ms[where].sum()
+        return float((values * self.length_ms)[where].sum() / total_ms) if total_ms else 0.0
+
+
+@dataclass(frozen=True)
+class Evidence:
+    frames: FrameTimes
+    samples: Samples
+    calls: list[tuple[float, float]]
+    """When the render thread began and ended each long wait for a job, or copy of an input."""
+    fps: float | None
+    is_on_gpu: bool
+    labels: dict[int, str]
+    """What to call each model, by its number."""
+    loading: list[str]
+    """The models that cannot take a job yet."""
+    unused_gpu: str | None
+    """Words for a GPU that inference was meant to use, and does not."""
+
+    @classmethod
+    def gather(cls, connection: Connection) -> Evidence:
+        ledger, since_ms = connection.ledger, now_ms() - _WINDOW_MS
+        with connection.lock:
+            models = list(ledger.models.values())
+        is_on_gpu = ledger.device not in (None, "cpu")
+        unused = [f"the {maker} GPU goes unused" for maker in ledger.unused_gpus]
+        if is_on_gpu:
+            unused += [f"{m.load.label} cannot use the GPU" for m in models if m.device == "cpu"]
+        return cls(
+            frames=FrameTimes.since(connection.counters, since_ms),
+            samples=Samples.since(connection.counters, since_ms),
+            calls=[call for call in connection.long_calls.copy() if call[1] > since_ms],
+            fps=connection.config.fps,
+            is_on_gpu=is_on_gpu,
+            labels={model.load.model: model.load.label for model in models},
+            loading=[m.load.label for m in models if m.status.phase in ("starting", "optimising")],
+            unused_gpu=next(iter(unused), None),
+        )
+
+
+def typical(values: Column) -> float:
+    """The median, or 0 if there are no values. `np.median` takes ten times as long."""
+    return float(np.sort(values)[len(values) // 2]) if len(values) else 0.0

@@ -1,0 +1,75 @@
+"""Counting the frames that a player would feel.
+
+The scheduler has its own idea of a late frame, which forgives a loop that is uneven or has slowed
+down, since holding inference back would not help there. This count forgives nothing. It is made
+from the ring of frame marks when somebody asks, so it adds nothing to the cost of a mark.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._transport.counters import KEPT_FRAMES, Counters
+from ..._transport.locks import RealLock
+
+READABLE_FRAMES = KEPT_FRAMES * 3 // 4
+"""Older ones may be overwritten while they are read."""
+
+_LATE = 1.25
+_NEVER_FELT_MS = 12.0
+"""A loop with no frame cap has no period to miss, so its frames are late only beyond this."""
+_LEAST_FRAMES, _CONTEXT_FRAMES = 8, 600
+"""A period is learnt from at least, and from at most, so many frames."""
+
+
+class Beat(NamedTuple):
+    period_ms: float
+    late_ms: float
+    """A frame is late if the next one begins more than this after it."""
+
+    @classmethod
+    def of(cls, intervals_ms: NDArray[np.float64], fps: float | None) -> Beat | None:
+        """None while there are too few frames to tell."""
+        if fps:
+            return cls(1000 / fps, _LATE * 1000 / fps)
+        if len(intervals_ms) < _LEAST_FRAMES:
+            return None
+        # Most frames may be late, so the median is not always the period. If many of the quicker
+        # frames take one and the same time, that is the display's or the frame cap's.
+        ordered = np.sort(intervals_ms)
+        low, quarter, middle = (float(ordered[len(ordered) // part]) for part in (10, 4, 2))
+        period_ms = quarter if quarter < 1.05 * low else middle
+        return cls(period_ms, max(_LATE * period_ms, _NEVER_FELT_MS))
+
+
+class Lateness:
+    """Any thread may use it."""
+
+    def __init__(self, counters: Counters, fps: float | None) -> None:
+        self._counters, self._fps, self._lock = counters, fps, RealLock()
+        self._totals = 0, 0, 0.0
+        """How many frames have been judged, how many of those were late, and the longest."""
+
+    def keep_up(self) -> None:
+        """Call it now and then, so that frames are counted before the ring forgets them."""
+        if self._counters.written // 2 > self._totals[0] + _CONTEXT_FRAMES:
+            self.count()
+
+    def count(self) -> tuple[int, float]:
+        """Gives the number of late frames so far, and the longest interval between frames."""
+        with self._lock:
+            judged, late, worst_ms = self._totals
+            newest = (self._counters.written - 1) // 2  # Its interval is not over yet.
+            judged = max(judged, newest - READABLE_FRAMES + _CONTEXT_FRAMES)
+            while judged < newest:
+                stop = min(newest, judged + _CONTEXT_FRAMES // 2)
+                began_ms = self._counters.frames(max(0, stop - _CONTEXT_FRAMES), stop + 1)[:, 0]
+                intervals_ms = np.diff(began_ms)
+                worst_ms = max(worst_ms, float(intervals_ms.max()))
+                if (beat := Beat.of(intervals_ms, self._fps)) is None:
+                    break
+                late += int(np.count_nonzero(intervals_ms[judged - stop :] > beat.late_ms))
+                judged = stop
+            self._totals = judged, late, worst_ms
+            return late, worst_ms
