@@ -369,13 +369,16 @@ def test_an_idle_runtime_is_still_and_opens_no_port():
         process = worker(runtime)
         assert not [c for p in (process, *process.children()) for c in p.net_connections("inet")]
         until(lambda: not process.children())
-        switches = sum(sum(psutil.Process(t.id).num_ctx_switches()) for t in process.threads())
-        began_s = time.monotonic()
-        time.sleep(1)
-        woken = (
-            sum(sum(psutil.Process(t.id).num_ctx_switches()) for t in process.threads()) - switches
-        )
-        assert woken < 100 * (time.monotonic() - began_s) or process.children()
+
+        def switches():
+            return sum(sum(psutil.Process(t.id).num_ctx_switches()) for t in process.threads())
+
+        def wakings_a_second():
+            before, began_s = switches(), time.monotonic()
+            time.sleep(1)
+            return (switches() - before) / (time.monotonic() - began_s)
+
+        until(lambda: wakings_a_second() < 100)  # A planner may yet start, and finish.
 
 
 def test_jobs_finish_with_every_core_taken_and_frames_running():
