@@ -1,4 +1,4 @@
-"""The planner process: it answers the worker's requests until the worker lets it go."""
+"""The planner process, which answers the worker's requests until the worker disconnects or dies."""
 
 import os
 import threading
@@ -27,6 +27,7 @@ class Service:
         self._reported = messages.Milestone("", 0)
 
     def answer(self, request: messages.Optimise | messages.Cut) -> Any:
+        """Carry out one request. An error is returned, so that it can be sent to the worker."""
         self._reported = messages.Milestone("", 0)
         try:
             if isinstance(request, messages.Optimise):
@@ -58,6 +59,7 @@ class Service:
         return plans
 
     def _report(self, name: str, progress: float) -> None:
+        """Tell the worker when a new step begins, or progress has grown by more than 2%."""
         if name != self._reported.name or progress > self._reported.progress + 0.02:
             self._reported = messages.Milestone(name, progress)
             self._channel.send_waiting(self._reported)

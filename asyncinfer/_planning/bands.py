@@ -1,8 +1,12 @@
 """Building a graph in which some tensors exist only as bands.
 
-A band passes straight from layer to layer while the bounds agree. Otherwise the rows that a layer
-wants are gathered from the bands that hold them, and the whole tensor is put together only for a
-reader that cannot do without it.
+A band is a range of a tensor's rows, held as a tensor of its own. "Rows" are the indices along
+whichever axis is split, and "bounds" are the rows at which bands begin and end. Computing a slow
+node band by band turns it into several short nodes, between which the graph can be cut.
+
+If a layer wants the same bounds that the previous layer produced, each band passes straight on.
+Otherwise the rows that the layer wants are gathered from the bands that hold them. The whole tensor
+is put together only for a node that cannot read these bands.
 """
 
 import itertools
@@ -20,34 +24,43 @@ _serial = itertools.count()
 
 
 class Parting(NamedTuple):
-    """Along which axis a tensor is parted."""
+    """The axis along which a tensor is split into bands, and how its channels are stored."""
 
     axis: int
     block: int = 1
-    """ORT's NCHWc kernels store [N, C, H, W] as [N, C/block, H, W, block]."""
+    """The number of channels in a block, or 1 for an ordinary tensor.
+
+    ORT's NCHWc kernels store [N, C, H, W] as [N, C/block, H, W, block].
+    """
 
 
 class Banded(NamedTuple):
+    """A tensor held as bands. The band `names[i]` has rows `bounds[i]` up to `bounds[i + 1]`."""
+
     layout: Parting
     bounds: list[int]
     names: list[str]
 
 
 class Builder:
+    """Collects the nodes of the new graph, and tracks which tensors exist as bands."""
+
     def __init__(self, graph: Graph, shapes: Mapping[str, Shape]) -> None:
         self.nodes: list[NodeProto] = []
         self.banded: dict[str, Banded] = {}
         self.shapes = shapes
         self.joined: set[str] = set()
-        """The banded tensors that a node puts together as well."""
+        """The banded tensors that have also been put together under their original names."""
         self._graph = graph
 
     def keep(self, node: NodeProto) -> None:
+        """Add `node` unchanged, after joining any of its inputs that exist only as bands."""
         for name in reads(node):
             self.whole(name)
         self.nodes.append(node)
 
     def whole(self, name: str) -> str:
+        """Make sure that the whole tensor exists, joining its bands if needed. Return `name`."""
         if name in self.banded and name not in self.joined:
             self.joined.add(name)
             held = self.banded[name]
@@ -87,6 +100,7 @@ class Builder:
         return self.add("Slice", name, *map(self._integers, (start, stop, axis)))
 
     def _gather(self, name: str, held: Banded, start: int, stop: int) -> str:
+        """Add nodes that collect rows `start` up to `stop`, and return the result's name."""
         (axis, block), shape = held.layout, self.shapes[name]
         parts = []
         for band, (low, high) in zip(held.names, itertools.pairwise(held.bounds), strict=True):
@@ -100,6 +114,7 @@ class Builder:
         return self.reshape(result, resized(shape, axis, stop - start)) if block > 1 else result
 
     def _integers(self, *values: int) -> str:
+        """Return the name of an int64 constant with these values, adding it if it is new."""
         name = f"asyncinfer:{list(values)}"
         if name not in self._graph.constants:
             self._graph.constants[name] = numpy_helper.from_array(np.array(values, np.int64), name)
@@ -115,5 +130,6 @@ def resized(shape: Shape, axis: int, size: int) -> Shape:
 
 
 def even_bounds(size: int, count: int) -> list[int]:
+    """Return the bounds that divide `size` rows evenly into at most `count` bands."""
     count = min(size, count)
     return [size * index // count for index in range(count + 1)]

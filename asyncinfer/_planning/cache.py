@@ -1,8 +1,9 @@
-"""Optimised models and their plans, on disk. All of it can be rebuilt.
+"""The cache of optimised models and their plans, on disk. Everything in it can be rebuilt.
 
-An entry is a folder, named after the content that it was made from. It is published by rename and
-never changed, because its weights are memory-mapped. Plans are added to it as zip files. Nothing
-here is pickled.
+An entry is the folder for one model, named after a hash of the content that it was made from. It is
+built in a staging folder and published by renaming, so nobody sees it half written. The model's
+files never change afterwards, because sessions memory-map the weights. Plans are added to the entry
+as zip files. Nothing here is pickled.
 """
 
 import json
@@ -29,20 +30,23 @@ _MANIFEST = "entry.json"
 
 @dataclass(frozen=True)
 class Entry:
+    """One model's folder in the cache, and what was learnt while optimising the model."""
+
     folder: Path
     graph: str
+    """The name of the model's file within `folder`."""
     signature: Signature
     reason: str | None
-    """Why the model cannot be cut. `graph` is then the original."""
+    """Why the model cannot be cut, or None. With a reason, `graph` is the unoptimised model."""
     is_random: bool
     seeded: bool
-    """It has random operators with a seed, whose sequence lives in one session."""
+    """Whether a random operator has a seed. Its sequence of numbers belongs to one session."""
     has_steady_outputs: bool
-    """Their shapes are known to follow from the shapes of the inputs, whatever the numbers."""
+    """Whether the output shapes are known to depend only on input shapes, and not on values."""
     decoder: Decoder | str
-    """How it generates tokens, or why it cannot."""
+    """How the model generates tokens, or a message that says why it cannot."""
     token: str
-    """Tells this entry from one that was built later under the same name."""
+    """A random id, which tells this entry from one built later under the same folder name."""
 
     def exists(self) -> bool:
         return (self.folder / self.token).exists()
@@ -51,7 +55,7 @@ class Entry:
 class StoredPlan(NamedTuple):
     plan: Plan
     graphs: list[bytes]
-    """One per slice; none if the model runs whole."""
+    """The serialised ONNX model of each slice. The list is empty if the model runs whole."""
 
 
 def digest(path: Path) -> str:
@@ -73,7 +77,11 @@ def read_file(path: str, label: str, read: Callable[[Path], Any]) -> Any:
 
 
 def may_hold(config: Configure, load: Load) -> bool:
-    """A quick guess, which needs no device, at whether the cache has the model."""
+    """Guess quickly, without opening a device, whether the cache has the model.
+
+    The guess uses only the file's size, with which an entry's name begins. If it is False, the
+    worker starts the planner process early.
+    """
     with suppress(OSError, ValueError):
         size = os.path.getsize(load.path)
         return bool(load.folder or any(location(config.cache_dir).glob(f"{size}-*")))
@@ -86,22 +94,30 @@ class Cache:
         self._cutting = config.threads, config.most_slices
 
     def name(self, load: Load, content: bytes, sources: dict[str, str]) -> str:
-        """Of the entry for a model file's content, and the digests of its external weights."""
+        """Return the name of the entry for a model.
+
+        `content` is the model's file, and `sources` has the digest of each external weights file.
+        """
         key = self._key(load, len(content), xxhash.xxh3_128_hexdigest(content))
         return f"{key}-{_name(sorted(sources.items()))}"
 
     def find(self, load: Load) -> Entry | None:
-        """A sound entry for the content that the model was loaded with, or else has now."""
+        """Return an undamaged entry for the model, or None.
+
+        If the model has been loaded before, `load.folder` names the only entry that will do.
+        Otherwise the entry must match what the model's files hold now.
+        """
         if load.folder:
             pattern, home = Path(load.folder).name, None
-            if _libraries(load) not in pattern:  # They are run from where they lie.
+            # Operator libraries are not copied into the cache, so they must be unchanged.
+            if _libraries(load) not in pattern:
                 return None
         else:
             facts = read_file(load.path, load.label, lambda p: (p.stat().st_size, digest(p)))
             pattern, home = f"{self._key(load, *facts)}-*", Path(load.path).parent
         for root in self.space.existing_roots():
             for folder in root.glob(pattern):
-                if entry := self._sound(folder, home):
+                if entry := self._open_if_intact(folder, home):
                     return entry
         return None
 
@@ -112,7 +128,11 @@ class Cache:
         return Entry(**fields | {"folder": folder, "signature": signature, "decoder": decoder})
 
     def publish(self, draft: Entry, name: str, sources: dict[str, str], *, lasting: bool) -> Path:
-        """Move a staged entry into place. If another program was first, its entry stands."""
+        """Move a staged entry into place, and return its folder.
+
+        If another program published the same entry first, that entry is kept. Unless `lasting` is
+        set, the entry goes to the runtime's scratch folder instead of the user's cache.
+        """
         staged = draft.folder
         (staged / draft.token).touch()
         files = _digests(staged, [path for path in staged.rglob("*") if path.is_file()])
@@ -128,7 +148,10 @@ class Cache:
         return last / name
 
     def add(self, entry: Entry, name: str, nbytes: int, write: Callable[[Path], None]) -> None:
-        """Have `write` make a file or folder from `nbytes` of weights, and put it in the entry."""
+        """Call `write` to make a file or folder, and move that into the entry as `name`.
+
+        `nbytes` is the size of the weights to be written, which decides where there is room.
+        """
         failure = OSError("there is no folder to write to")
         for root in self.space.places_to_build(nbytes, entry.folder):
             try:
@@ -141,9 +164,10 @@ class Cache:
         raise failure
 
     def store_plans(self, entry: Entry, plans: list[StoredPlan], weights: list[Path]) -> None:
-        """Keep the plans for one bucket of shapes, in place of any earlier ones.
+        """Store the plans for one bucket (a range of similar input shapes), replacing earlier ones.
 
-        A cache that cannot take them is no reason to fail.
+        `weights` lists the extra weight files that the plans need. A failure to write is ignored,
+        because the plans can be used without being cached.
         """
 
         def write(path: Path) -> None:
@@ -162,7 +186,7 @@ class Cache:
                 old.unlink()
 
     def plans(self, entry: Entry, slice_ms: float) -> list[list[StoredPlan]]:
-        """What `store_plans` was given, oldest first."""
+        """Return the newest lists of plans stored for this `slice_ms`, from older to newer."""
         found = []
         paths = entry.folder.glob(f"{self._prefix(entry, slice_ms)}-*.plan")
         for path in reversed(newest_first(paths)[:MAX_PLANS]):
@@ -177,8 +201,12 @@ class Cache:
         content = _name(content_digest, load.outputs, load.settings.options, device)
         return f"{size}-{content}-{_libraries(load)}"
 
-    def _sound(self, folder: Path, home: Path | None) -> Entry | None:
-        """Open an entry made from the weights now in `home`. A damaged one is removed."""
+    def _open_if_intact(self, folder: Path, home: Path | None) -> Entry | None:
+        """Open the entry in `folder` if it is intact. A damaged entry is removed.
+
+        `home` is the folder of the user's model. If it is given, the entry must also have been made
+        from the external weights that are there now.
+        """
         with suppress(OSError, ValueError):
             manifest = _manifest(folder)
             if home and not _matches(home, manifest["sources"]):
@@ -191,6 +219,7 @@ class Cache:
         return None
 
     def _prefix(self, entry: Entry, slice_ms: float) -> str:
+        """Return the start of a plan file's name, a hash of the settings that affect cutting."""
         return _name(entry.token, float(slice_ms), self._cutting)
 
 
@@ -199,6 +228,7 @@ def _name(*parts: Any) -> str:
 
 
 def _libraries(load: Load) -> str:
+    """Return a hash of the content of the model's custom operator libraries."""
     paths = load.settings.libraries
     return _name("libraries", [read_file(p, f"the operator library '{p}'", digest) for p in paths])
 

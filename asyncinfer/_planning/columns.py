@@ -1,7 +1,11 @@
-"""Computing a product of few rows and large weights in blocks of columns.
+"""Splitting a matrix product with few rows and large weights into blocks of columns.
 
-Blocks depend on the weights alone. So they serve inputs of any shape, and every plan shares the
-one copy of them that lies in the cache.
+Most slow nodes are split into bands, which are ranges of rows, but such a product has too few rows
+for that. Instead its weights are divided by column. Each block gets a product of its own, and a
+Concat joins the results.
+
+The blocks depend only on the weights. So they serve inputs of any shape, and all plans share one
+copy of them in the model's cache folder (its entry).
 """
 
 import math
@@ -36,14 +40,22 @@ _PER_COLUMN = {
     "QLinearMatMul": (3, 4, 5),
     "MatMulNBits": (1, 2, 3, 5),
 }
-"""Which inputs are the weights, and their scales, zero points and bias."""
+"""For each operator, the positions of its weights and of their scales, zero points and bias."""
 _BLOCK_WEIGHTS = 1 << 19
-_PANEL = 256  # Columns. A multiple of what any kernel takes at once, and enough for many threads.
-_TRIAL_ROWS = 1, 2, 7, 35  # Kernels are chosen by the number of rows.
+"""The number of weights that a block should hold, before its width is rounded up."""
+_PANEL_COLUMNS = 256
+"""A block's width is a multiple of this many columns.
+
+The number is a multiple of what any kernel takes at once, and is enough to occupy many threads.
+"""
+# ORT chooses a kernel by the number of rows, so a split is tested with several row counts.
+_TRIAL_ROWS = 1, 2, 7, 35
 _NOT_SPLIT = "a product could not be split into blocks of columns"
 
 
 class Blocked(NamedTuple):
+    """A graph whose products have been split, and the cache files that hold the blocks."""
+
     graph: Graph
     joins: list[NodeProto]
     """For each product, the Concat that puts its blocks together."""
@@ -53,6 +65,10 @@ class Blocked(NamedTuple):
 def split_products(
     graph: Graph, survey: Survey, slice_ms: float, bench: Bench, cache: Cache, entry: Entry
 ) -> Blocked | None:
+    """Split each slow product that has too few rows for bands. Return None if none was split.
+
+    `survey` holds the measured cost of each node and the shape of each tensor.
+    """
     rounding, nodes = Rounding(graph, survey, bench), list[NodeProto]()
     joins, files = [], set[Path]()
     for node, cost_ms in zip(graph.nodes, survey.costs_ms, strict=True):
@@ -72,7 +88,11 @@ def split_products(
 
 
 def in_pieces(blocked: Blocked, survey: Survey) -> tuple[Graph, Survey, list[Piece]]:
-    """Have the blocks of an output copied into place one by one, since joining them takes long."""
+    """Drop the Concat of each split product that is a model output and that no node reads.
+
+    Joining large blocks in one node would take long. Instead each block becomes a `Piece`, which
+    the slice that computes it copies into place in the output.
+    """
     graph, pieces = blocked.graph, []
     joins = {join.output[0]: join for join in blocked.joins}
     read = {name for node in graph.nodes for name in reads(node)}
@@ -106,23 +126,28 @@ def _can_split(node: NodeProto, graph: Graph) -> bool:
 
 
 class _Product:
+    """One matrix product, and its division into blocks of columns."""
+
     def __init__(self, node: NodeProto, graph: Graph, survey: Survey, bench: Bench) -> None:
         self._node, self._graph, self._survey, self._bench = node, graph, survey, bench
         self._columns = columns = survey.shapes[node.output[0]][-1]
         depth = survey.shapes[node.input[0]][-1]
-        width = _PANEL * math.ceil(_BLOCK_WEIGHTS / depth / _PANEL)
+        width = _PANEL_COLUMNS * math.ceil(_BLOCK_WEIGHTS / depth / _PANEL_COLUMNS)
         self.bounds = [*range(0, columns, width), columns]
         self.files: list[Path] = []
         # One scale or zero point may serve all columns.
-        self._parted = [n for n in _weights_of(node) if math.prod(survey.shapes[n]) > 1]
-        identity = node.op_type, self._parted, list(node.attribute), self.bounds
+        self._split_weights = [n for n in _weights_of(node) if math.prod(survey.shapes[n]) > 1]
+        identity = node.op_type, self._split_weights, list(node.attribute), self.bounds
         self._key = f"blocks-{xxhash.xxh3_64_hexdigest(repr(identity).encode())}"
 
     def load(self, cache: Cache, entry: Entry) -> bool:
-        """Add the blocks to the graph's constants, and say whether they give the same answers."""
+        """Add the blocks to the graph's constants, and say whether they give the same answers.
+
+        The blocks are first saved in the cache, unless an earlier plan has saved them.
+        """
         folder = entry.folder / self._key
         if is_new := not folder.exists():
-            nbytes = sum(self._read(name).nbytes for name in self._parted)
+            nbytes = sum(self._read(name).nbytes for name in self._split_weights)
             cache.add(entry, self._key, nbytes, self._save)
         for tensor in onnx.load(folder / "blocks.onnx", load_external_data=False).graph.initializer:
             if tensor.name.startswith(self._key):
@@ -139,6 +164,7 @@ class _Product:
         return False
 
     def nodes(self, source: str, target: str) -> list[NodeProto]:
+        """Return a product for each block, and then the Concat that joins them into `target`."""
         builder, blocks = Builder(self._graph, self._survey.shapes), []
         for start, stop in pairwise(self.bounds):
             others = (self._block(name, start) for name in self._node.input[1:])
@@ -148,12 +174,14 @@ class _Product:
         return [*builder.nodes, helper.make_node("Concat", blocks, [target], axis=axis)]
 
     def _block(self, name: str, start: int) -> str:
-        return f"{self._key}:{name}:{start}" if name in self._parted else name
+        return f"{self._key}:{name}:{start}" if name in self._split_weights else name
 
     def _agrees(self) -> bool:
+        """Say whether the blocks match the original product on random inputs."""
         node, survey, source = NodeProto(), self._survey, fresh_name()
         node.CopyFrom(self._node)
-        given, node.input[0] = node.input[0], source  # A model's input may have a fixed shape.
+        # Use a new input name, because a model's own input may have a fixed shape.
+        given, node.input[0] = node.input[0], source
         element = survey.types[given].tensor_type.elem_type
         types = survey.types | {source: helper.make_tensor_type_proto(element, None)}
         others = {n: made_up(n, survey) for n in node.input[1:] if n in survey.types}
@@ -164,14 +192,14 @@ class _Product:
         return agree([node], blocks, node.output, trials, self._graph, types, self._bench)
 
     def _save(self, folder: Path) -> None:
-        """Through ORT, which packs them as it does the model's own weights."""
+        """Save the blocks through ORT, so that it packs them as it does the model's own weights."""
         constants, node, bench = dict(self._graph.constants), self._node, self._bench
-        for name in self._parted:
-            take = self._taker(name)
+        for name in self._split_weights:
+            take = self._column_reader(name)
             for start, stop in pairwise(self.bounds):
                 block = self._block(name, start)
                 constants[block] = numpy_helper.from_array(take(start, stop), block)
-        shared = {name for name in node.input if name in constants}.difference(self._parted)
+        shared = {name for name in node.input if name in constants}.difference(self._split_weights)
         constants |= {name: numpy_helper.from_array(self._read(name), name) for name in shared}
         nodes = self.nodes(node.input[0], node.output[0])[:-1]
         graph = self._graph.with_constants(constants)
@@ -179,12 +207,14 @@ class _Product:
         folder.mkdir()
         bench.device.save(model, folder, folder / "blocks.onnx", bench.settings, optimise=False)
 
-    def _taker(self, name: str) -> Callable[[int, int], np.ndarray]:
+    def _column_reader(self, name: str) -> Callable[[int, int], np.ndarray]:
+        """Return a function that gives columns `start` up to `stop` of the constant `name`."""
         whole, node = self._read(name), self._node
-        if node.op_type == "MatMulNBits":  # Each column's numbers lie together, in any shape.
+        # MatMulNBits stores each column's numbers together, whatever shape the tensor declares.
+        if node.op_type == "MatMulNBits":
             columns = whole.reshape(self._columns, -1)
             return lambda start, stop: columns[start:stop].reshape(-1, *whole.shape[1:])
-        if name == self._parted[0] and attribute(node, "transB"):
+        if name == self._split_weights[0] and attribute(node, "transB"):
             return lambda start, stop: whole[start:stop]
         return lambda start, stop: whole[..., start:stop]
 

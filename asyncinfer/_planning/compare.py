@@ -1,4 +1,8 @@
-"""Whether two runs gave the same answer: bit for bit on the CPU, to rounding on a GPU."""
+"""Comparing the answers of two runs.
+
+On the CPU, a rewritten model must match the original bit for bit. On a GPU, the two may differ by
+rounding errors.
+"""
 
 import ctypes
 import math
@@ -11,7 +15,7 @@ from .._devices.stage import OrtValue, to_host
 
 def same(expected: Any, actual: Any, *, exact: bool) -> bool:
     if exact and type(expected) is OrtValue and type(actual) is OrtValue:
-        # As bytes, because numpy cannot hold every element type.
+        # Compare the raw bytes, because numpy cannot hold every element type.
         return bool(expected.shape() == actual.shape()) and _bytes(expected) == _bytes(actual)
     expected, actual = to_host(expected), to_host(actual)
     if isinstance(expected, list):
@@ -36,7 +40,11 @@ def _bytes(value: Any) -> memoryview:
 
 
 def relative_error(expected: Any, actual: Any) -> float:
-    """The length of the difference over that of `expected`, where that is finite."""
+    """Return the Euclidean norm of the difference, divided by the norm of `expected`.
+
+    Elements where `expected` is not finite are ignored. The result is infinite if the shapes
+    differ, or if any other element of `actual` is not finite.
+    """
     expected, actual = np.asarray(expected, np.float64), np.asarray(actual, np.float64)
     if (
         expected.shape != actual.shape

@@ -1,4 +1,9 @@
-"""Where to cut: slices just short of the target, parted where few bytes are alive."""
+"""Cutting a graph into slices, which are runs of nodes that execute without interruption.
+
+Each slice should take a little less than `slice_ms`, going by the survey (the measured cost of each
+node). Among the cuts that achieve this, the best has the fewest live bytes: the size of the tensors
+that are already computed and still needed.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,15 +15,18 @@ from .graph import ALIASES, Graph, last_reads
 from .survey import Survey, produced_by
 
 _FULL_ENOUGH = 0.7
+"""Once a slice has this share of `slice_ms`, the fewest live bytes decide where it ends."""
 _NEGLIGIBLE = 0.1
+"""Work of up to this share of `slice_ms` is not worth a slice of its own."""
 
 
 def choose_cuts(
     costs_ms: Sequence[float], live_bytes: Sequence[int], legal: Sequence[bool], slice_ms: float
 ) -> list[int]:
-    """Give the node counts after which to cut, from 0 to all of them.
+    """Return the node indices at which slices begin, followed by the number of nodes.
 
-    `live_bytes[i]` and `legal[i]` describe the cut ahead of node i. Time is linear in the nodes.
+    `live_bytes[i]` and `legal[i]` describe the cut just before node i. A `slice_ms` of 0 cuts at
+    every legal place. The running time is linear in the number of nodes.
     """
     count, spent = len(costs_ms), [0.0, *accumulate(costs_ms)]
     if slice_ms == 0:
@@ -50,7 +58,10 @@ def cut(
     *,
     on_gpu: bool,
 ) -> tuple[list[Slice], list[bytes]]:
-    """Give each slice, with its cost as surveyed, and its model. To keep to `most`, they grow."""
+    """Return the slices, with their costs from the survey, and the serialised model of each.
+
+    If there would be more than `most` slices, they are made longer than `slice_ms`.
+    """
     legal = _legal_cuts(graph, anywhere=slice_ms == 0, on_gpu=on_gpu)
     live_bytes = _live_bytes(graph, survey, pieces)
     while len(cuts := choose_cuts(survey.costs_ms, live_bytes, legal, slice_ms)) > most + 1:
@@ -59,12 +70,16 @@ def cut(
 
 
 def _legal_cuts(graph: Graph, *, anywhere: bool, on_gpu: bool) -> list[bool]:
-    """Item i is the cut ahead of node i, and so item i + 1 the cut behind it."""
+    """Say where the graph may be cut. Item i is the cut before node i, and i + 1 the one after.
+
+    Unless `anywhere` is set, no cut follows an alias such as Reshape, which would have to copy.
+    """
     nodes, outputs = graph.nodes, set(graph.outputs)
     copies = [node.op_type in ALIASES and node.output[0] not in outputs for node in nodes]
     legal = [True, *(anywhere or not would_copy for would_copy in copies)]
     if on_gpu:
-        # ORT keeps arithmetic on shapes on the CPU only if it sees where that starts and ends.
+        # ORT keeps arithmetic on shapes on the CPU only if the session includes both ends of that
+        # arithmetic, so do not cut through it.
         from_data = trace(graph).from_data
         for index, node in enumerate(nodes):
             if from_data.isdisjoint(node.output):
@@ -78,6 +93,7 @@ def _legal_cuts(graph: Graph, *, anywhere: bool, on_gpu: bool) -> list[bool]:
 def slices_between(
     graph: Graph, survey: Survey, cuts: Sequence[int], pieces: Sequence[Piece]
 ) -> tuple[list[Slice], list[bytes]]:
+    """Return the slice between each two neighbouring cuts, and the serialised model of each."""
     nodes, live_bytes = graph.nodes, _live_bytes(graph, survey, pieces)
     placed = {piece.name: piece for piece in pieces}
     kept = set(graph.outputs).difference(placed)
@@ -114,6 +130,7 @@ def slices_between(
 
 
 def _live_bytes(graph: Graph, survey: Survey, pieces: Sequence[Piece]) -> list[int]:
+    """Return the live bytes at each cut. Item i is for the cut just before node i."""
     count, kept = len(graph.nodes), set(graph.outputs).difference(piece.name for piece in pieces)
     last = last_reads([node] for node in graph.nodes)
     changes = [0] * (count + 2)

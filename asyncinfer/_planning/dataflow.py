@@ -1,10 +1,15 @@
-"""Which values, and which shapes, depend on the numbers in a job rather than on its shapes."""
+"""Finding which tensors, and which of their shapes, depend on the values in a job's inputs.
+
+A shape is "steady" if it follows from the input shapes alone. The output of NonZero, for example,
+is unsteady. Only steady tensors can be split into bands (fixed ranges of rows).
+"""
 
 from typing import NamedTuple
 
 from .graph import Graph, reads
 from .rules import BLOCKED, ELEMENTWISE, PRODUCTS, ROWWISE, WINDOWED
 
+# The output shapes of these operators follow from their input shapes.
 _SHAPED_BY_SHAPES = ELEMENTWISE | PRODUCTS | ROWWISE | WINDOWED | frozenset({
     "Concat", "Transpose", "Gather", "GatherElements", "GatherND", "ScatterND", "Einsum",
     "ConvTranspose", "GlobalAveragePool", "GlobalMaxPool", "InstanceNormalization", "LRN",
@@ -22,6 +27,8 @@ _SHAPED_BY_SHAPES = ELEMENTWISE | PRODUCTS | ROWWISE | WINDOWED | frozenset({
     "LinearRegressor", "Normalizer", "OneHotEncoder", "Scaler", "SVMClassifier", "SVMRegressor",
     "TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor",
 })  # fmt: skip
+# The output shapes of these also depend on the values of inputs after the first, such as the target
+# shape of a Reshape.
 _SHAPED_BY_LATER_INPUTS = frozenset({
     "Reshape", "Squeeze", "Unsqueeze", "Expand", "Slice", "Split", "Tile", "Pad", "Resize",
     "Upsample", "TopK", "ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2",
@@ -40,7 +47,11 @@ class Dataflow(NamedTuple):
 
 
 def trace(graph: Graph) -> Dataflow:
-    """An operator that is not known here is taken to shape its output by its data."""
+    """Follow the inputs' values through the graph.
+
+    To be safe, an operator that is not listed here is assumed to have output shapes that depend on
+    the values of all its inputs.
+    """
     from_data, unsteady = set(graph.inputs), set(graph.inputs) & set(graph.constants)
     for node in graph.nodes:
         names = reads(node)

@@ -1,4 +1,9 @@
-"""Recognising a language model's decoder, and sparing it the logits that nobody reads."""
+"""Recognising a language model's decoder, and letting it skip the logits that nobody reads.
+
+A decoder is recognised by the conventional names of its inputs and outputs. In this file "cache"
+means its key-value cache, and a "past" is one input of that cache. The graph is also inspected to
+learn what the worker may safely do, such as write the cache in place.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,28 +36,34 @@ _PER_POSITION = "Cast", "Identity", "Add", "Mul", "Div", "Tanh"
 _ATTENTION, _ATTENTION_PASTS, _ATTENTION_COSINES = "GroupQueryAttention", slice(3, 5), slice(7, 8)
 _ATTENTION_LENGTHS = slice(5, 6)
 _ATTENTION_MAY_READ_MASK = range(5, 9)
-"""The rows' lengths, the longest of them, and the rotary tables, which Phi-3 chooses by that."""
+"""The inputs of attention that may depend on the mask without preventing ragged batches.
+
+They are each row's length, the longest length, and the rotary tables, which Phi-3 chooses by the
+longest length.
+"""
 _ROTARY = {_ATTENTION: slice(7, 10), "RotaryEmbedding": slice(1, 4)}
 """Which inputs are the rotary tables and the positions in them."""
 _INTEGERS = onnx.TensorProto.INT32, onnx.TensorProto.INT64
 
 
-class _Lacks(Exception):
-    pass
+class _CannotGenerate(Exception):
+    """The model lacks something that generating needs. The message says what."""
 
 
 def recognise(signature: Signature, graph: Graph) -> Decoder | str:
     """Describe the model, or say what keeps it from generating."""
     try:
         return _describe(signature, graph)
-    except _Lacks as reason:
+    except _CannotGenerate as reason:
         return str(reason)
 
 
 def add_first_row(path: Path) -> bool:
-    """Give a saved graph the input `FIRST_ROW`, if its last product can be found.
+    """Add the input `FIRST_ROW` to a saved graph, and say whether that was possible.
 
-    This comes after optimising, so the nodes, and what they give by default, stay as they were.
+    The input is the first position to compute logits for. A reply needs only the last position, so
+    it can skip most of the final matrix product. The input is added after optimising and defaults
+    to 0, so ORT's fusions and the model's default outputs stay the same.
     """
     model = onnx.load_model_from_string(path.read_bytes())
     view, graph = Graph(model), model.graph
@@ -68,7 +79,8 @@ def add_first_row(path: Path) -> bool:
     rows = helper.make_node("Slice", [product.input[0], *bounds], [f"{FIRST_ROW}.rows"])
     product.input[0] = rows.output[0]
     graph.node.insert(index, rows)
-    # ORT lends one tensor's memory to another that is declared to have the same shape.
+    # ORT reuses one tensor's memory for another that is declared to have the same shape. The
+    # tensors after the Slice may now be shorter than declared, so drop their declarations.
     shortened = {node.output[0] for node in head}
     for value in [value for value in graph.value_info if value.name in shortened]:
         graph.value_info.remove(value)
@@ -83,14 +95,14 @@ def _describe(signature: Signature, graph: Graph) -> Decoder:
     if IDS not in inputs or LOGITS not in outputs:
         missing = [f"input {IDS!r}"] * (IDS not in inputs)
         missing += [f"output {LOGITS!r}"] * (LOGITS not in outputs)
-        raise _Lacks(f"it has no {' and no '.join(missing)}")
+        raise _CannotGenerate(f"it has no {' and no '.join(missing)}")
     if (_ENCODED in inputs or any(_CROSS in s.name for s in pasts)) and HAS_CACHE not in inputs:
-        raise _Lacks(
+        raise _CannotGenerate(
             "it is only one half of an encoder-decoder's decoder; load decoder_model_merged.onnx, "
             "which optimum writes for a task that ends in -with-past"
         )
     if not pasts:
-        raise _Lacks(
+        raise _CannotGenerate(
             f"it has no cache, that is no inputs like '{_PAST}0.key'; export it with "
             "`optimum-cli export onnx --task text-generation-with-past`"
         )
@@ -98,18 +110,22 @@ def _describe(signature: Signature, graph: Graph) -> Decoder:
     integers = {name: inputs[name] for name in names if name in inputs}
     given = tuple(name for name in inputs if name not in integers and not name.startswith(_PAST))
     if state := [name for name in given if name.startswith("past")]:
-        raise _Lacks(f"it has recurrent state in {state}, which a generator cannot carry on")
+        raise _CannotGenerate(
+            f"it has recurrent state in {state}, which a generator cannot carry on"
+        )
     for spec in integers.values():
         if spec.name in (PLACES, HAS_CACHE):
             continue
         if spec.name in (*KEPT_LOGITS, LENGTH):
             if spec.shape not in (None, (), (1,)) or "int" not in spec.dtype:
-                raise _Lacks(f"its input {spec} does not take one integer")
+                raise _CannotGenerate(f"its input {spec} does not take one integer")
         elif len(spec.shape or ()) != 2 or not _is_open(spec, 1) or "int" not in spec.dtype:
-            raise _Lacks(f"its input {spec} does not take a row of integers of any length")
+            raise _CannotGenerate(f"its input {spec} does not take a row of integers of any length")
     *leading, vocabulary = outputs[LOGITS].shape or [None]
     if len(leading) != 2 or not isinstance(vocabulary, int):
-        raise _Lacks(f"its output {outputs[LOGITS]} is not [batch, tokens, a fixed vocabulary]")
+        raise _CannotGenerate(
+            f"its output {outputs[LOGITS]} is not [batch, tokens, a fixed vocabulary]"
+        )
     readers: dict[str, list[NodeProto]] = {}
     for node in graph.nodes:
         for name in reads(node):
@@ -131,6 +147,7 @@ def _describe(signature: Signature, graph: Graph) -> Decoder:
 
 
 def _is_open(spec: TensorSpec, axis: int) -> bool:
+    """Say whether the size along `axis` is dynamic."""
     return not isinstance((spec.shape or ())[axis], int)
 
 
@@ -140,8 +157,9 @@ def _past(
     readers: dict[str, list[NodeProto]],
     graph: Graph,
 ) -> Past:
+    """Describe one input of the key-value cache, and the output that gives its next value."""
     if (output := _PRESENT + spec.name.removeprefix(_PAST)) not in outputs:
-        raise _Lacks(f"it has no output {output!r} to give {spec.name!r} its next value")
+        raise _CannotGenerate(f"it has no output {output!r} to give {spec.name!r} its next value")
     if spec.shape and len(spec.shape) == 4 and _is_open(spec, 2):
         _, heads, _, width = spec.shape
         if not isinstance(width, int):
@@ -150,7 +168,9 @@ def _past(
             window = max(map(_window, readers.get(spec.name, ())), default=0)
             token_bytes = heads * width * np.dtype(spec.dtype).itemsize
             return Past(spec.name, output, spec.dtype, heads, width, window, token_bytes)
-    raise _Lacks(f"its cache {spec} is not [batch, fixed heads, any tokens, a fixed width]")
+    raise _CannotGenerate(
+        f"its cache {spec} is not [batch, fixed heads, any tokens, a fixed width]"
+    )
 
 
 def _window(reader: NodeProto) -> int:
@@ -159,7 +179,11 @@ def _window(reader: NodeProto) -> int:
 
 
 def _head_widths(past: str, readers: dict[str, list[NodeProto]], graph: Graph) -> Iterator[int]:
-    """onnxruntime-genai leaves this size open. The product that follows attention shows it."""
+    """Yield the width of an attention head, for a cache input that does not declare it.
+
+    Exports by onnxruntime-genai leave that size dynamic. The product that follows attention reveals
+    it, because its depth is the width times the number of heads.
+    """
     for attention in (node for node in readers.get(past, ()) if node.op_type == _ATTENTION):
         for node in readers.get(attention.output[0], ()):
             if node.op_type in _PRODUCTS and node.input[1] in graph.constants:
@@ -168,7 +192,11 @@ def _head_widths(past: str, readers: dict[str, list[NodeProto]], graph: Graph) -
 
 
 def _appends(past: Past, readers: dict[str, list[NodeProto]]) -> bool:
-    """Any other reader would take the buffer's spare room for tokens."""
+    """Say whether this part of the cache can be written in place, in a buffer with spare room.
+
+    GroupQueryAttention must be its only reader. Any other node would mistake the spare room for
+    tokens.
+    """
     match readers.get(past.input):
         case [node] if node.op_type == _ATTENTION and past.output not in readers:
             pairs = zip(node.input[_ATTENTION_PASTS], node.output[1:], strict=False)
@@ -194,7 +222,7 @@ def _mask_only_gives_lengths(graph: Graph) -> bool:
 
 
 def _table_lengths(graph: Graph) -> Iterator[int]:
-    """Of the constants that have a row for each position."""
+    """Yield the length of each constant that has a row per position, which limits the text."""
     for node in graph.nodes:
         if node.op_type == _ATTENTION:
             tables = node.input[_ATTENTION_COSINES]
@@ -222,7 +250,11 @@ def _table_switches(graph: Graph) -> Iterator[int]:
 
 
 def _head(graph: Graph) -> Iterator[NodeProto]:
-    """From the logits back, the nodes that treat each position alike and serve nothing else."""
+    """Yield the nodes from the logits back to the final matrix product.
+
+    The walk stops early at a node that might mix positions, or whose output has another use,
+    because such a node must still compute every position.
+    """
     producers = {name: node for node in graph.nodes for name in node.output}
     uses = [*graph.outputs, *(name for node in graph.nodes for name in reads(node))]
     name = LOGITS

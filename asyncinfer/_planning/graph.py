@@ -1,4 +1,8 @@
-"""An ONNX graph as a list of nodes, from which any run of them can be made a model."""
+"""An ONNX graph as an ordered list of nodes, and helpers for walking it.
+
+Any run of the nodes can be extracted as a model of its own. The planner uses this to time single
+nodes and to make slices.
+"""
 
 import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -8,7 +12,7 @@ import onnx
 from onnx import NodeProto, TypeProto, ValueInfoProto, helper
 
 ALIASES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
-"""Operators that are free inside a slice, but copy if their output leaves it."""
+"""Operators whose output shares its input's memory, unless it is an output of the slice."""
 _COPIES = "MemcpyFromHost", "MemcpyToHost"
 
 
@@ -18,24 +22,25 @@ class Graph:
         graph = model.graph
         self.constants: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
         self.constants |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
-        # Before IR 4, constants had to be listed as inputs. Since then, that makes them defaults.
+        # Before IR version 4, every constant had to be listed as an input too. From version 4, a
+        # constant that is listed as an input is the default value of that input.
         self.inputs = {
             value.name: value
             for value in graph.input
             if model.ir_version >= 4 or value.name not in self.constants
         }
         self.outputs = list(dict.fromkeys(value.name for value in graph.output))
-        self._shaped = {
+        self._declared_types = {
             v.name: v.type for v in (*graph.value_info, *graph.output) if v.HasField("type")
         }
         self.copied = {node.input[0] for node in graph.node if node.op_type in _COPIES}
-        """Values that even the whole model moves between host and device."""
+        """Values that are copied between host and device even when the model runs uncut."""
         self.nodes = _without_copies(list(graph.node), self.outputs)
         versions = (o.version for o in model.opset_import if o.domain in ("", "ai.onnx"))
         self.opset = max(versions, default=0)
 
     def rewritten(self, nodes: list[NodeProto], outputs: list[str]) -> Self:
-        """The same inputs and constants, with the nodes that `outputs` need, depth first."""
+        """Return a copy with these outputs, and with those of `nodes` that the outputs need."""
         other = copy.copy(self)
         other.nodes, other.outputs = needed_for(nodes, outputs), outputs
         return other
@@ -48,10 +53,11 @@ class Graph:
     def extract(
         self, nodes: Sequence[NodeProto], outputs: Sequence[str], types: Mapping[str, TypeProto]
     ) -> bytes:
-        """A model of `nodes` alone. Its outputs are untyped: ORT works their types out."""
+        """Serialise a model of just `nodes`. Its outputs are untyped, since ORT infers them."""
         made = {name for node in nodes for name in node.output}
         wanted = [*(name for node in nodes for name in reads(node)), *outputs]
-        # A Loop that runs no times takes the shape of its empty outputs from what is declared.
+        # A Loop with zero iterations takes the shape of its empty outputs from declared types. So
+        # the values that a subgraph reads keep their declared shapes.
         captured = {name for node in nodes if any(subgraphs(node)) for name in reads(node)}
         model = onnx.ModelProto(
             ir_version=max(4, self._model.ir_version),
@@ -71,7 +77,7 @@ class Graph:
             if name in self.inputs:
                 graph.input.append(self.inputs[name])
             elif constant is None:
-                known = self._shaped.get(name) if name in captured else None
+                known = self._declared_types.get(name) if name in captured else None
                 graph.input.add(name=name, type=known or types[name])
         return bytes(model.SerializeToString())
 
@@ -97,7 +103,7 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[NodeProto]:
 
 
 def reads(node: NodeProto) -> list[str]:
-    """The values that a node needs, with those that its branches and bodies reach out for."""
+    """Return the names that a node reads, including outer values that its subgraphs use."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
         local = {value.name for value in graph.input} | {t.name for t in graph.initializer}
@@ -109,14 +115,16 @@ def reads(node: NodeProto) -> list[str]:
 
 
 def last_reads(groups: Iterable[Iterable[NodeProto]]) -> dict[str, int]:
-    """For each value, the last group of nodes that reads it."""
+    """Map each value to the index of the last group of nodes that reads it."""
     return {name: i for i, group in enumerate(groups) for node in group for name in reads(node)}
 
 
 def needed_for(nodes: list[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
-    """The nodes that `outputs` depend on, depth first, so that values die young.
+    """Return the nodes that `outputs` depend on, in an order in which they can run.
 
-    Aliases come right before their first reader, where no cut need part them from it.
+    The order is depth first, so that each tensor is used, and can be freed, soon after it is made.
+    An alias such as Reshape comes right before its first reader, so that the two can stay in one
+    slice and the alias need not copy.
     """
     producers = {name: index for index, node in enumerate(nodes) for name in node.output}
 

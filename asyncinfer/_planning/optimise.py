@@ -1,4 +1,9 @@
-"""The first half of planning, which no input shape affects: let ORT optimise, and keep that."""
+"""The first half of planning: have ORT optimise the model, and save the result in the cache.
+
+This half does not depend on input shapes. Its result is a cache entry: a folder with the graph, its
+weights and a description of the model. If the optimised graph cannot be saved and loaded again, the
+entry holds the original model, which then runs uncut.
+"""
 
 import secrets
 import shutil
@@ -23,7 +28,7 @@ from .mending import mend
 from .source import ModelFile
 
 _Save = Callable[[ModelFile, Device, Path], tuple[str, Any]]
-"""Writes the model into a folder. Gives the name of its graph, and a session of it."""
+"""Writes the model into a folder, and returns the graph's file name and an ORT session."""
 
 
 def optimise(load: Load, device: Device, cache: Cache, *, is_named: bool = False) -> Path:
@@ -41,7 +46,8 @@ def optimise(load: Load, device: Device, cache: Cache, *, is_named: bool = False
     reason = "it is in ORT format, whose graph cannot be edited" if source.is_ort_format else None
     saves: list[_Save] = [_save_original] if reason else [_save_optimised, _save_original]
 
-    # A full disk and a graph that ORT cannot save look alike, so try each place with each form.
+    # A full disk cannot be told from a graph that ORT is unable to save. So try the optimised graph
+    # in every folder before falling back on the original.
     failure: Exception = OSError("there is no folder to write to")
     for save in saves:
         for root in cache.space.places_to_build(source.nbytes):
@@ -50,7 +56,9 @@ def optimise(load: Load, device: Device, cache: Cache, *, is_named: bool = False
                     (folder := staged / name).mkdir()
                     draft = _draft(source, device, folder, *save(source, device, folder), reason)
                     source.check_unchanged()
-                    # An entry that was evicted while in use would only evict another in turn.
+                    # `load.folder` is set if the entry was lost while the model was in use. Putting
+                    # it back in the user's cache would only evict another entry, so it goes to the
+                    # scratch folder.
                     return cache.publish(draft, name, source.digests, lasting=not load.folder)
             except Exception as error:
                 source.check_unchanged()
@@ -70,6 +78,7 @@ def _save_optimised(source: ModelFile, device: Device, folder: Path) -> tuple[st
     target, settings = folder / "model.onnx", source.load.settings
     session = device.save(source.graph, source.folder, target, settings, optimise=True)
     mend(target)
+    # This raises if ORT cannot load the graph that it has just saved.
     device.surveyor.session(target, folder, 1, settings)
     return target.name, session
 
@@ -86,6 +95,10 @@ def _save_original(source: ModelFile, device: Device, folder: Path) -> tuple[str
 def _draft(
     source: ModelFile, device: Device, folder: Path, name: str, session: Any, reason: str | None
 ) -> Entry:
+    """Describe a saved model as an entry that is ready to publish.
+
+    A language model's saved graph also gets the input `FIRST_ROW` here, where possible.
+    """
     signature, is_steady = signature_of(session, source.ranked), False
     decoder: Decoder | str = "it is in ORT format"
     if not source.is_ort_format:
@@ -103,6 +116,8 @@ def _draft(
 
 
 def signature_of(session: Any, ranked: set[str]) -> Signature:
+    """Describe a session's inputs and outputs. `ranked` names those with a declared shape."""
+
     def spec(arg: Any, optional: bool = False) -> TensorSpec:
         # ORT gives [] both for a scalar and for an unknown rank.
         shape = tuple(None if isinstance(n, int) and n < 0 else n for n in arg.shape)

@@ -1,4 +1,13 @@
-"""The second half of planning, for one set of input shapes: time, split, cut and check."""
+"""The second half of planning, which makes plans for one set of input shapes.
+
+1. Run the model, to get its cost and the answer that the slices must reproduce.
+2. Survey it: run each node alone, to learn its cost and the shapes of its outputs.
+3. Split slow nodes into blocks (ranges of columns) or bands (ranges of rows).
+4. Cut the graph into slices, and run them to check their answer.
+
+Bands work only for the shapes that they were made for. A model with dynamic or optional inputs
+therefore also gets a plan without bands.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -33,11 +42,15 @@ _MADE_UP_RUN_LIMIT_S = 20.0
 
 
 class Planner:
-    # Running the model comes first, and sets these.
+    # `plan` sets these when it first runs the model.
     _expected: dict[str, Any]
+    """The outputs of the uncut model."""
     _comparable: bool
+    """Whether `_expected` can be trusted to check the slices. It cannot if the model is random."""
     _base: Plan
+    """The uncut plan, from which the other plans are derived."""
     _correction: float
+    """The model's cost in real use divided by its cost here, or 1 if the former is unknown."""
 
     def __init__(
         self,
@@ -58,9 +71,10 @@ class Planner:
         """Weights that the plans need, besides the model's own."""
 
     def plan(self, feeds: dict[str, Any] | None, seen_ms: float | None) -> list[StoredPlan]:
-        """Give a plan for any shape, one for these shapes alone, or both.
+        """Return a plan with bands for these shapes alone, a plan for any shape, or both.
 
-        `seen_ms` is what these inputs cost in use, which counts for more than a timing made here.
+        If `feeds` is None, inputs are made up. `seen_ms` is what these inputs cost in real use.
+        When it is given, it overrides the timing made here.
         """
         self._report("running it whole", 0)
         entry, bench, reason, facts = self._entry, self._bench, self._entry.reason, None
@@ -91,6 +105,8 @@ class Planner:
         return [StoredPlan(plan.with_reason(str(bench.setbacks)), parts) for plan, parts in plans]
 
     def _run_whole(self, feeds: dict[str, Any] | None) -> float:
+        """Run the uncut model, record its outputs, and return its cost in milliseconds."""
+
         def run(limit_s: float) -> None:
             self._expected = dict(self._feeds)
             with bench.limited(limit_s):
@@ -102,20 +118,31 @@ class Planner:
         again = dict(self._feeds)
         whole_ms = min(bench.time(whole, again) for _ in range(2))
         # Unseeded random operators leave nothing to compare.
-        self._comparable = self._agrees(again) and not self._draws()
+        self._comparable = self._agrees(again) and not self._has_unseeded_randomness()
         return whole_ms
 
     def _run_by_nodes(self, graph: Graph, feeds: dict[str, Any] | None) -> Survey:
-        """Pausing the planner does not stop what a GPU has been handed, so that must be short."""
+        """Get the model's outputs and cost by running one node at a time.
+
+        Pausing the planner does not stop work that a GPU has already been given. Running the whole
+        model at once could therefore make frames late.
+        """
         progress = self._progress("timing nodes", 0.05, 0.3)
         facts = self._find_inputs(
             feeds, lambda limit_s: survey(graph, self._feeds, self._bench, progress, limit_s)
         )
         self._expected = facts.outputs
-        self._comparable = len(facts.outputs) == len(self._outputs) and not self._draws()
+        self._comparable = (
+            len(facts.outputs) == len(self._outputs) and not self._has_unseeded_randomness()
+        )
         return facts
 
     def _find_inputs[T](self, feeds: dict[str, Any] | None, run: Callable[[float], T]) -> T:
+        """Set `_feeds` to inputs that the model accepts, and return what `run` gave for them.
+
+        `run` takes a time limit in seconds. Without `feeds`, inputs are made up with each integer
+        of `FILLS` in turn. Raises `UnusableInputs` if no inputs work.
+        """
         signature = self._entry.signature
         shapes: Any = {spec.name: spec.shape for spec in signature.inputs if not spec.optional}
         for fill in FILLS if feeds is None else FILLS[:1]:
@@ -127,13 +154,17 @@ class Planner:
                     )
                 return run(_MADE_UP_RUN_LIMIT_S if feeds is None else _RUN_LIMIT_S)
             except Exception as error:
-                if self._reference and not self._reference.absence:  # The CPU took these inputs.
+                # If the CPU accepted these inputs, the fault is the GPU's and not theirs.
+                if self._reference and not self._reference.absence:
                     raise
                 cause = explain(error)
         raise UnusableInputs(cause)
 
-    def _draws(self) -> bool:
-        """Two runs of a random model may agree by chance."""
+    def _has_unseeded_randomness(self) -> bool:
+        """Say whether the model has a random operator without a seed.
+
+        Comparing two runs would not show this reliably, because they may agree by chance.
+        """
         entry = self._entry
         return entry.is_random and OPEN_MARK in (entry.folder / entry.graph).read_bytes()
 
@@ -141,7 +172,8 @@ class Planner:
         facts, scale = (
             self._scaled(timed) if timed else self._survey(graph, "timing nodes", 0.05, 0.3)
         )
-        if self._bench.device.cuts_first:  # Those that compile refuse an input of unknown rank.
+        # Providers that compile each slice refuse an input of unknown rank, so declare the ranks.
+        if self._bench.device.cuts_first:
             for name, shape in facts.shapes.items():
                 if name in facts.types and name not in graph.inputs:
                     element = facts.types[name].tensor_type.elem_type
@@ -152,6 +184,7 @@ class Planner:
         return [self._checked(graph, facts, [])]
 
     def _with_split_nodes(self, graph: Graph, facts: Survey, scale: float) -> list[StoredPlan]:
+        """Split the slow nodes, first into blocks and then into bands, and return the plans."""
         bench, longest_ms, plans = self._bench, self._longest_ms, []
         self._report("splitting nodes", 0.3)
         blocked = split_products(graph, facts, longest_ms, bench, self._cache, self._entry)
@@ -177,7 +210,10 @@ class Planner:
 
     @property
     def _longest_ms(self) -> float:
-        """Each slice has threads of its own, so where threads are short, slices are long."""
+        """The length of slice to aim for: `slice_ms`, or more if that would make too many slices.
+
+        The number of slices is limited because each is a session with threads of its own.
+        """
         return max(self._slice_ms, self._base.whole_ms / self._most_slices)
 
     def _survey(
@@ -189,7 +225,9 @@ class Planner:
         return self._scaled(survey(graph, self._feeds, bench, progress), scale)
 
     def _scaled(self, facts: Survey, scale: float | None = None) -> tuple[Survey, float]:
-        # A node that runs again and again has its weights in the cache, and looks too cheap.
+        """Multiply the nodes' costs by `scale`, or by default make them add up to the model's."""
+        # A node that is timed repeatedly finds its weights in the processor's cache, and so looks
+        # cheaper than it is in a real run.
         scale = scale or self._base.whole_ms / sum(facts.costs_ms)
         facts.costs_ms = [cost_ms * scale for cost_ms in facts.costs_ms]
         return facts, scale
@@ -230,4 +268,5 @@ class Planner:
         return all(same(self._expected[n], values[n], exact=exact) for n in self._outputs)
 
     def _progress(self, step: str, start: float, stop: float) -> Callable[[float], None]:
+        """Return a callback that reports a step's progress within the range `start` to `stop`."""
         return lambda share: self._report(step, start + (stop - start) * share)

@@ -1,11 +1,12 @@
-"""Which nodes round in the same way however their tensors are parted.
+"""Finding which nodes give exactly the same bits however their tensors are split.
 
-A kernel works on whole vectors, and on what is left over with other code. Splitting a tensor
-changes which elements are left over. They are so few that a trial of the split will seldom show a
-difference, which a later input then does.
+A CPU kernel processes most elements in whole SIMD vectors, and the few that are left over with
+different code, which may round differently. Splitting a tensor changes which elements are left
+over. There are so few of them that testing the split on random numbers (see `trial`) would seldom
+show a difference, although a later input might. So this file checks the kernel itself.
 
-The order in which a product or a window adds up is another matter. That affects whole rows, so the
-trial of each split does show it.
+Splitting can also change the order in which a matrix product or a convolution adds its terms. That
+affects whole rows, so the test of each split does catch it.
 """
 
 from typing import Any
@@ -24,9 +25,9 @@ _EXACT = frozenset({
     "QLinearAdd", "QLinearMul", "QLinearSigmoid", "QuantizeLinear", "Relu", "Round", "Sign", "Sub",
     "Sum", "Where",
 })  # fmt: skip
-"""Their result is fixed by IEEE 754, or by a table."""
+"""Operators whose result is fixed by IEEE 754 or by a lookup table, and so cannot vary."""
 _BY_ROW = "BiasGelu", "FastGelu"
-"""Given a bias, they run once for each row, and rows are never parted."""
+"""Given a bias, these operators run along the last axis one row at a time. Rows stay whole."""
 _SAMPLES = 4096
 
 
@@ -37,7 +38,7 @@ class Rounding:
 
     def survives_splitting(self, node: NodeProto) -> bool:
         if self._bench.device.is_gpu:
-            return True  # Its results are only held to rounding.
+            return True  # A GPU's results are allowed to differ by rounding anyway.
         if node.op_type not in ELEMENTWISE:
             return attribute(node, "activation", b"Relu").decode() in _EXACT
         if node.op_type in _EXACT or len(node.input) > 1:
@@ -49,7 +50,11 @@ class Rounding:
         return self._verdicts[key]
 
     def _is_alike_everywhere(self, node: NodeProto, element: int) -> bool:
-        """Hold this processor's kernel to that: on many numbers at once, and on each left over."""
+        """Say whether this processor's kernel rounds alike at every position in a tensor.
+
+        The kernel runs on many numbers at once, and then on each number alone, which makes that
+        number a leftover element. The results must have the same bits.
+        """
 
         def run(numbers: Any) -> bytes:
             values = {source: numbers}

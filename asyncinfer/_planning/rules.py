@@ -1,4 +1,9 @@
-"""For each kind of operator, which rows of its inputs a band of its output needs."""
+"""For each kind of operator, the rule for computing its output in bands.
+
+A band is a range of rows along one axis of a tensor (see `bands`). A rule says which rows of the
+inputs each band of the output needs. A band of a convolution, for example, also needs the
+neighbouring rows that its kernel overlaps.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -13,6 +18,7 @@ from .bands import Banded, Builder, Parting
 from .graph import attribute
 
 BLOCKED = "com.microsoft.nchwc"
+"""The domain of ORT's NCHWc operators, whose tensors store their channels in blocks."""
 
 ELEMENTWISE = frozenset({
     "Abs", "Add", "And", "BiasGelu", "Cast", "Ceil", "Celu", "Clip", "Cos", "DequantizeLinear",
@@ -39,13 +45,19 @@ Reach = Callable[[int, int], tuple[int, int, dict[str, Any]]]
 
 @dataclass(frozen=True)
 class Rule:
+    """How to compute one node in bands."""
+
     output: Parting
     inputs: dict[int, Parting]
     """The inputs that are read in bands, by position. The others are read whole."""
     reach: Reach = field(default=lambda start, stop: (start, stop, {}))
-    """The rows of the first input that some output rows need, and the attributes that change."""
+    """Maps a range of output rows to the range needed from the first input.
+
+    It also returns the attributes, such as padding, that differ for that band.
+    """
 
     def apply(self, builder: Builder, node: NodeProto, bounds: list[int]) -> None:
+        """Add a copy of `node` to the graph for each band between `bounds`."""
         bands = []
         for start, stop in pairwise(bounds):
             low, high, attributes = self.reach(start, stop)
@@ -64,7 +76,11 @@ class Rule:
 def find_rule(
     node: NodeProto, shapes: Mapping[str, Shape], offered: Parting | None, block: int
 ) -> Rule | None:
-    """`offered` is how the node's input is parted already, or had better be."""
+    """Return the rule for computing `node` in bands, or None if there is none.
+
+    `offered` is how the node's input is already split, or how its blocked layout requires it to be.
+    `block` is the number of channels in an NCHWc block on this processor.
+    """
     operator, rank = node.op_type, len(shapes[node.output[0]])
     if operator in WINDOWED:
         return _window(node, shapes, block)
@@ -74,9 +90,9 @@ def find_rule(
         return _product(node, shapes)
     if operator == "Transpose":
         order = list(attribute(node, "perm", range(rank)[::-1]))
-        layout = offered or _natural(shapes[node.input[0]])
+        layout = offered or _default_parting(shapes[node.input[0]])
         return Rule(Parting(order.index(layout.axis)), {0: layout}) if layout.block == 1 else None
-    layout = offered or _natural(shapes[node.output[0]])
+    layout = offered or _default_parting(shapes[node.output[0]])
     if operator in ("Concat", "Split"):
         axis = attribute(node, "axis", 0) % rank
         tensors = node.input if operator == "Concat" else node.input[:1]
@@ -89,13 +105,15 @@ def find_rule(
     return _broadcast(node, shapes, layout) if operator in ELEMENTWISE else None
 
 
-def _natural(shape: Shape) -> Parting:
+def _default_parting(shape: Shape) -> Parting:
+    """Choose an axis to split: an image's height, or else the longest axis before the last."""
     if len(shape) == 4 and shape[2] >= 16:
         return Parting(2)
     return Parting(max(range(max(1, len(shape) - 1)), key=shape.__getitem__))
 
 
 def _broadcast(node: NodeProto, shapes: Mapping[str, Shape], layout: Parting) -> Rule | None:
+    """The rule for a node whose inputs broadcast. An input that lacks the rows is read whole."""
     output, inputs = shapes[node.output[0]], {}
     for index, name in enumerate(node.input):
         shape = shapes[name] if name else ()
@@ -121,6 +139,7 @@ def _product(node: NodeProto, shapes: Mapping[str, Shape]) -> Rule | None:
 
 
 def _reorder(node: NodeProto, block: int) -> Rule | None:
+    """The rule for ORT's conversions to and from NCHWc, and for its NCHWc Upsample."""
     blocked, plain = Parting(2, block), Parting(1 if attribute(node, "channels_last") else 2)
     if node.op_type == "ReorderInput":
         return Rule(blocked, {0: plain})
@@ -133,6 +152,7 @@ def _reorder(node: NodeProto, block: int) -> Rule | None:
 
 
 def _window(node: NodeProto, shapes: Mapping[str, Shape], block: int) -> Rule | None:
+    """The rule for a convolution or pooling, which is split along its first spatial axis."""
     source, output = shapes[node.input[0]], shapes[node.output[0]]
     spatial = len(source) - 2
     if len(node.output) > 1:
@@ -159,7 +179,7 @@ def _window(node: NodeProto, shapes: Mapping[str, Shape], block: int) -> Rule | 
         return max(0, low), min(high, source[axis]), {"pads": own, "auto_pad": "NOTSET"}
 
     layout = Parting(axis, block if node.domain == BLOCKED else 1)
-    # A blocked convolution reads an image of fewer channels than a block as it is.
+    # An NCHWc convolution reads an input with fewer channels than a block in the ordinary layout.
     inputs = {0: layout if source[1] % layout.block == 0 else Parting(axis)}
     if node.op_type in ("Conv", "FusedConv") and len(node.input) > 3 and node.input[3]:
         inputs[3] = layout  # The residual that was fused in.
@@ -167,10 +187,10 @@ def _window(node: NodeProto, shapes: Mapping[str, Shape], block: int) -> Rule | 
 
 
 def reshape_bands(builder: Builder, node: NodeProto, axis: int, bounds: list[int]) -> bool:
-    """Carry bands through a Reshape, and say whether their bounds survive it.
+    """Reshape each band separately. Return False if the bands do not fit the new shape.
 
-    Where an outer axis is folded into the parted one, as a detector does with its anchors, each
-    band falls into one band per index of that axis.
+    A Reshape may merge an outer axis into the split one, as a detector does with its anchors. Each
+    band then becomes several, one for each index of that outer axis.
     """
     source, target = builder.shapes[node.input[0]], builder.shapes[node.output[0]]
     outer, row = math.prod(source[:axis]), math.prod(source[axis + 1 :])
@@ -198,7 +218,7 @@ def reshape_bands(builder: Builder, node: NodeProto, axis: int, bounds: list[int
 
 
 def chain_bands(builder: Builder, node: NodeProto, axis: int, bounds: list[list[int]]) -> None:
-    """A Concat along the parted axis computes nothing: its bands are those of its inputs."""
+    """Replace a Concat along the split axis by listing its inputs' bands one after another."""
     names, chained = [], [0]
     for name, own in zip(node.input, bounds, strict=True):
         names += [builder.rows(name, Parting(axis), *span) for span in pairwise(own)]

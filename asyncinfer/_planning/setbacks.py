@@ -18,7 +18,10 @@ class Setbacks:
         return "; ".join(f"{loss} ({cause})" for loss, cause in self._causes.items())
 
     def note(self, loss: str, cause: str) -> None:
-        """Hundreds of nodes may fail alike, so only the first cause of each loss is kept."""
+        """Record what could not be done (`loss`) and why (`cause`).
+
+        Hundreds of nodes may fail in the same way, so only the first cause of each loss is kept.
+        """
         self._causes.setdefault(loss, cause)
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Reading the user's file, and saying what is wrong with it."""
+"""Reading the user's model file and its external weights, and explaining why one is unusable."""
 
 import difflib
 import os
@@ -19,6 +19,7 @@ _RANDOM = (
     "Bernoulli", "Dropout",
 )  # fmt: skip
 _EXPORT = "export it to ONNX first"
+# Files that are often mistaken for a model: an offset, the bytes there, and what to say.
 _MAGIC = [
     (0, b"version https://git-lfs", "a Git LFS pointer, not the model; run `git lfs pull`"),
     (0, b"PK\x03\x04", f"a zip archive, such as a PyTorch or Keras checkpoint; {_EXPORT}"),
@@ -33,10 +34,11 @@ _MAGIC = [
 
 
 class ModelFile:
-    """A model as it was at one moment.
+    """A snapshot of a model's files.
 
-    Its own file is read once, so what is hashed is what ORT gets. ORT reads external weights for
-    itself, so links to them are resolved once, and they are checked again when it has finished.
+    The model's own file is read once, so ORT gets the same content that was hashed. ORT reads
+    external weights from disk itself. So links to them are resolved once, and `check_unchanged`
+    checks the files again after ORT has finished.
     """
 
     def __init__(self, load: Load) -> None:
@@ -51,9 +53,11 @@ class ModelFile:
         folders = [path.parent for path in self.files] or [Path(load.path).parent]
         self.folder = Path(os.path.commonpath(folders))
         self.graph = self.content
-        """What to give ORT, whose external weights are named from `folder`."""
+        """The serialised model to give ORT. It names external weights relative to `folder`."""
         self.ranked: set[str] = set()
-        if model is None:  # To take a model for random or seeded in error does no harm.
+        """The inputs and outputs that declare a shape, and so have a known rank."""
+        if model is None:
+            # ORT's format is not parsed here, so search its bytes. A false match does no harm.
             self.is_random = any(name.encode() in self.content for name in _RANDOM)
             self.seeded = self.is_random and b"seed" in self.content
             return
@@ -77,13 +81,13 @@ class ModelFile:
 
 
 def _state(path: Path) -> tuple[str, int, int]:
-    """The time shows a file that was changed and changed back."""
+    """Return a file's digest, inode and change time. The time reveals an edit that was undone."""
     status = path.stat()
     return digest(path), status.st_ino, status.st_ctime_ns
 
 
 def _parse(data: bytes, load: Load) -> onnx.ModelProto | None:
-    """Without its external weights. Gives None for ORT's own format."""
+    """Parse a model without loading its external weights. Return None for ORT's own format."""
     if not data:
         raise ModelError(f"{load.label} is empty")
     if data[4:8] == b"ORTM":
@@ -107,10 +111,11 @@ def _parse(data: bytes, load: Load) -> onnx.ModelProto | None:
 
 
 def _data_files(model: onnx.ModelProto, load: Load) -> dict[str, Path]:
-    """Where the external weights really lie, checked to exist and to be kept with the model.
+    """Map each external weights file to its real path. It must exist and be kept with the model.
 
-    Otherwise a stranger's model could take any of the user's files for weights, and show it in its
-    outputs. An archive or a repository can bring links too, so what counts is where a link ends.
+    Without this check, a stranger's model could name any of the user's files as its weights and
+    reveal the content in its outputs. An archive or a repository can contain symbolic links, so the
+    check applies to a link's target.
     """
     path = Path(load.path)
     names = {item.value for item in _locations(model)}
@@ -128,7 +133,10 @@ def _data_files(model: onnx.ModelProto, load: Load) -> dict[str, Path]:
 
 
 def _is_kept_with(model: Path, file: Path) -> bool:
-    """`file` has had its links resolved, and `model` has not."""
+    """Say whether a weights file is in the model's folder or in the same Hugging Face cache.
+
+    The caller has resolved the links in `file`, but not those in `model`.
+    """
     real = model.resolve()
     # Download caches link both model and weights into one other folder.
     if file.is_relative_to(model.parent.resolve()) or file.is_relative_to(real.parent):
@@ -138,7 +146,7 @@ def _is_kept_with(model: Path, file: Path) -> bool:
 
 
 def _hub_cache_of(file: Path) -> Path | None:
-    """The Hugging Face cache that holds this file as a download, if that has a shared store.
+    """Return the Hugging Face cache that holds this file, if that cache has a shared blob store.
 
     Such a cache spreads one model's files over `blobs/<prefix>/` and `<repository>/blobs/`.
     """

@@ -1,7 +1,8 @@
-"""Where the cache lies, and keeping it within its limit at every moment.
+"""Choosing where cached files go, and keeping the cache within its size limit.
 
-Room is made before anything is moved in. What has no room goes to a folder that lasts as long as
-the runtime.
+There are two "roots": the user's cache, and a scratch folder that lasts only as long as the
+runtime. Each holds entries, which are folders with one model each. Old entries are evicted before
+anything is moved into the cache, and an entry that does not fit goes to the scratch folder.
 """
 
 import errno
@@ -54,28 +55,37 @@ class Space:
         self._limit = config.max_cache_bytes
 
     def roots(self) -> Iterator[Path]:
-        """Those that can be used, of the user's cache and the runtime's own folder."""
+        """Yield the roots that can be used, the user's cache first, creating them if needed."""
         return filter(_is_usable, (self.cache, self.scratch))
 
     def existing_roots(self) -> Iterator[Path]:
-        """It makes no folder, which a worker on its way out might have just removed."""
+        """Yield the usable roots that already exist.
+
+        No folder is created, because a worker that is shutting down may have just removed it.
+        """
         return filter(_is_safe, (self.cache, self.scratch))
 
     def places_to_build(self, weights_bytes: int, keep: Path | None = None) -> Iterator[Path]:
-        """Roots in which ORT may save so many bytes of weights, the best first."""
-        # It may widen half floats, adds a packed copy, and works out constants of any size.
+        """Yield the roots in which ORT may save this many bytes of weights, the best first.
+
+        The caller takes the next root only if it failed in the previous one. The last resort is to
+        evict entries other than `keep` from the cache.
+        """
+        # ORT may write far more than the weights' size. It can widen half floats, add a packed
+        # copy, and fold constants of any size.
         most = 4 * weights_bytes + GIB
         if _is_usable(self.cache) and size_of(self.cache) + most <= self._limit:
             yield self.cache
         if _is_usable(self.scratch):
             yield self.scratch
             if shutil.disk_usage(self.scratch).free >= most:
-                return  # Whatever failed there, evicting would not cure it.
+                return  # The failure was not for lack of room, so evicting would not help.
         if _is_usable(self.cache) and self.evict_for(most, keep):
             yield self.cache
 
     @contextmanager
     def staging(self, root: Path) -> Iterator[Path]:
+        """Provide a temporary folder in `root`. Its name has the process id, for `sweep`."""
         folder = root / f"{_STAGING}-{os.getpid()}-{secrets.token_hex(4)}"
         folder.mkdir(0o700)
         try:
@@ -84,9 +94,10 @@ class Space:
             shutil.rmtree(folder, ignore_errors=True)
 
     def admit(self, staged: Path, target: Path) -> None:
-        """Move a file or folder into place at one stroke, or raise OSError.
+        """Move a file or folder into place atomically, or raise OSError.
 
-        A file replaces the one that is there. A folder gives way, since it may be in use.
+        An existing file is replaced. An existing folder is kept and the new one is discarded,
+        because the existing one may be in use.
         """
         root = self.cache if target.is_relative_to(self.cache) else self.scratch
         entry = root / target.relative_to(root).parts[0]
@@ -107,7 +118,10 @@ class Space:
             self.evict_for(0)
 
     def evict_for(self, nbytes: int, keep: Path | None = None) -> bool:
-        """Evict the entries that were loaded longest ago; none, if that would not be enough."""
+        """Make room for `nbytes` by evicting the least recently used entries, other than `keep`.
+
+        If that could not free enough, evict nothing and return False.
+        """
         self.sweep()
         sizes = {path: size_of(path) for path in newest_first(self.cache.glob("*"))}
         spare = [path for path in sizes if path != keep and not path.name.startswith(_STAGING)]
@@ -120,7 +134,7 @@ class Space:
         return True
 
     def sweep(self) -> None:
-        """Remove what killed planners left half done, and what earlier releases kept."""
+        """Remove the staging folders of dead processes, and caches in older formats."""
         for name in _OLD_FORMATS:
             shutil.rmtree(self.cache.with_name(name), ignore_errors=True)
         for root in (self.cache, self.scratch):
@@ -130,7 +144,7 @@ class Space:
                         shutil.rmtree(folder, ignore_errors=True)
 
     def remove(self, folder: Path) -> None:
-        """Nobody sees it half removed."""
+        """Delete a folder. It is renamed first, so that no process finds it half deleted."""
         root = self.cache if folder.is_relative_to(self.cache) else self.scratch
         with suppress(OSError), self.staging(root) as doomed:
             folder.rename(doomed / folder.name)

@@ -1,4 +1,10 @@
-"""Deciding which nodes to compute in bands, and checking each rewrite against the original."""
+"""Deciding which nodes to compute in bands, and checking each rewrite against the original.
+
+A graph can be cut only between nodes, so a slow node makes a long slice. Such a node is replaced by
+several copies, each of which computes one band (a range of rows) of its output. The decisions use
+the survey, which holds each node's measured cost and each tensor's shape. `rules` knows how to
+split each operator, and `bands` builds the new graph.
+"""
 
 import math
 from collections.abc import Callable
@@ -17,17 +23,28 @@ from .survey import Bench, Survey, produced_by
 from .trial import agree, made_up
 
 OVERSIZE = 1.4
-"""A node of this many slices is split. A shorter one would lose more than the frame gains."""
-BAND_SHARE = 0.6  # Of a slice, so that slices can be filled evenly.
-LEAST_BAND_ROWS = 16  # Each band of a product reads all the weights, which fewer do not repay.
+"""A node that takes longer than this many slices is split.
+
+Splitting a shorter node would add more overhead than the frame would gain.
+"""
+BAND_SHARE = 0.6
+"""The share of a slice that one band should take. It is under 1 so that slices fill evenly."""
+LEAST_BAND_ROWS = 16
+"""The fewest rows in a band of a matrix product.
+
+Each band reads all the weights, and fewer rows would not be worth that cost.
+"""
 _BAND_BYTES_PER_MS = 1 << 20
+"""The size to aim for in a band on the CPU, for each millisecond of a slice."""
 _GPU_SPEED = 64  # Roughly how much faster a GPU moves memory.
 
 Rewrite = Callable[[Builder], bool | None]
-"""Adds one node's bands to a graph, or gives False if it finds that it cannot."""
+"""Adds one node's bands to a graph, or returns False if the node cannot be split after all."""
 
 
 class Split(NamedTuple):
+    """A graph with bands, the bands to copy into its outputs, and how many nodes were split."""
+
     graph: Graph
     pieces: list[Piece]
     nodes: int
@@ -77,6 +94,8 @@ def split(
 
 
 class _Chooser:
+    """Decides how to split each node. It must be given the nodes in the graph's order."""
+
     def __init__(self, graph: Graph, survey: Survey, slice_ms: float, bench: Bench) -> None:
         self.builder = Builder(graph, survey.shapes)
         self._graph, self._survey, self._slice_ms, self._bench = graph, survey, slice_ms, bench
@@ -89,17 +108,20 @@ class _Chooser:
         self._rounding = Rounding(graph, survey, bench)
 
     def choose(self, node: NodeProto, cost_ms: float) -> Rewrite | None:
+        """Return a rewrite that computes `node` in bands, or None to leave the node whole."""
         shapes, nbytes = self._survey.shapes, self._survey.nbytes
         names = [name for name in (*reads(node), *node.output) if name]
         inherits = self._follow_blocked_layout(node)
         if self._unsteady.intersection(names) or not all(name in shapes for name in names):
             return None
-        if not shapes.get(node.output[0]):  # A scalar has no rows, and this output may be left out.
+        # Give up if the first output is a scalar, which has no rows, or is an omitted optional one.
+        if not shapes.get(node.output[0]):
             return None
         arriving = [name for name in node.input if name in self.builder.banded]
         held = self.builder.banded[max(arriving, key=nbytes.__getitem__)] if arriving else None
         largest = max(nbytes.get(name, 0) for name in names)
-        # Carrying bands on saves putting a large tensor together, which would itself be oversize.
+        # A quick node is split too if it is large and its input arrives in bands. Joining those
+        # bands would itself take too long.
         if cost_ms <= self._slice_ms * OVERSIZE and not (held and largest > self._band_bytes):
             return None
         if not self._rounding.survives_splitting(node):
@@ -121,7 +143,8 @@ class _Chooser:
             offered = held.layout
         rule = find_rule(node, shapes, offered, self._block)
         count = max(cost_ms / (self._slice_ms * BAND_SHARE), largest / self._band_bytes, 2)
-        count = 2 ** math.ceil(math.log2(count))  # So that neighbouring layers' bounds meet.
+        # Round up to a power of two, so that the bounds of neighbouring layers line up.
+        count = 2 ** math.ceil(math.log2(count))
         rows = output[rule.output.axis] if rule else 0
         if node.op_type in PRODUCTS:
             count = min(count, 1 << (rows // LEAST_BAND_ROWS).bit_length() >> 1)
@@ -132,7 +155,11 @@ class _Chooser:
         return lambda builder: rule.apply(builder, node, bounds)
 
     def _follow_blocked_layout(self, node: NodeProto) -> bool:
-        """Note which tensors are blocked, and say whether a plain node passes that layout on."""
+        """Record which tensors are in ORT's NCHWc layout, which stores channels in blocks.
+
+        Return True if `node` is an ordinary operator that reads such a tensor, so that its outputs
+        inherit the layout.
+        """
         inherits = node.domain != BLOCKED and not self._blocked.isdisjoint(node.input)
         if inherits or (node.domain == BLOCKED and node.op_type != "ReorderOutput"):
             self._blocked.update(node.output)
@@ -147,7 +174,7 @@ class _Chooser:
         rows: int,
         count: int,
     ) -> list[int]:
-        """Keep the bounds that the input came with, where that saves copying it."""
+        """Choose the output's bounds. Reuse the input's where possible, since that saves a copy."""
         if node.domain == BLOCKED and node.op_type == "Upsample":
             scale = attribute(node, "scales")[2]
             return [bound * scale for bound in even_bounds(rows // scale, count)]
@@ -158,6 +185,7 @@ class _Chooser:
         return even_bounds(rows, count)
 
     def _own_bounds(self, name: str, axis: int) -> list[int]:
+        """Return the bounds that a tensor has along `axis`, or else choose some by its size."""
         held = self.builder.banded.get(name)
         if held and held.layout == Parting(axis):
             return held.bounds
@@ -168,6 +196,7 @@ class _Chooser:
 def _preserves(
     node: NodeProto, rewrite: Rewrite, graph: Graph, survey: Survey, bench: Bench
 ) -> bool:
+    """Say whether the rewrite gives the same answer as `node` on random inputs."""
     builder = Builder(graph, survey.shapes)
     if rewrite(builder) is False:
         return False
@@ -177,7 +206,10 @@ def _preserves(
 
 
 def _probe_block(graph: Graph, bench: Bench) -> int:
-    """The processor decides the block size. ReorderInput shows it, by padding channels up to it."""
+    """Find how many channels are in an NCHWc block, which depends on the processor.
+
+    ReorderInput pads the channels up to a whole block, so its output shape reveals the size.
+    """
     if all(node.domain != BLOCKED for node in graph.nodes):
         return 1
     source, target = "asyncinfer:plain", "asyncinfer:blocked"

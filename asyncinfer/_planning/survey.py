@@ -1,7 +1,8 @@
-"""Run a graph one node at a time, to learn what each costs and what it makes.
+"""Surveying a graph: running it one node at a time, to learn what each costs and produces.
 
-ONNX's shape inference cannot see through ORT's fused operators, and ORT's profiler times only
-the launch of GPU work. Running each node as a model of its own answers both, on any device.
+ONNX's shape inference does not know ORT's fused operators, and on a GPU ORT's profiler times only
+the launch of the work. Running each node as a model of its own gives both the shapes and the costs,
+on any device.
 """
 
 import threading
@@ -24,18 +25,23 @@ from .setbacks import Setbacks
 
 _SAMPLE_BYTES = 1024
 _NODE_FLOOR_MS = 0.002
-_SHORT_MS, _REPEATS = 0.4, 4  # One short kernel is lost in the noise of one wait.
+# On a GPU, one short kernel is lost in the noise of waiting for it. So a node that takes less than
+# `_SHORT_MS` is timed over `_REPEATS` runs.
+_SHORT_MS, _REPEATS = 0.4, 4
 
 
 @dataclass
 class Survey:
+    """The cost of each node, in the graph's order, and facts about each tensor, by name."""
+
     costs_ms: list[float] = field(default_factory=list)
     types: dict[str, TypeProto] = field(default_factory=dict)
     shapes: dict[str, Shape] = field(default_factory=dict)
     nbytes: dict[str, int] = field(default_factory=dict)
     samples: dict[str, Any] = field(default_factory=dict)
-    """Small values, such as shapes and scales, which cannot be made up."""
+    """The actual values of small tensors. Random numbers cannot stand in for shapes or scales."""
     outputs: dict[str, Any] = field(default_factory=dict)
+    """The graph's outputs. They are kept only if `survey` was given `limit_s`."""
 
     def note(self, name: str, value: Any) -> None:
         if type(value) is OrtValue:
@@ -48,13 +54,14 @@ class Survey:
         if self.nbytes.get(name, 0) <= _SAMPLE_BYTES:
             self.samples[name] = value
             if type(value) is OrtValue and value.device_name().lower() == "cpu":
-                # ORT's own value keeps its session alive, and so a pool of threads.
+                # Copy to numpy, because an OrtValue keeps its session and that session's threads
+                # alive.
                 with suppress(RuntimeError):  # numpy lacks its type.
                     self.samples[name] = np.array(value.numpy())
 
 
 class Bench:
-    """Somewhere to run parts of one model."""
+    """Runs and times parts of one model, with a given device, weights folder and thread count."""
 
     def __init__(
         self, device: Device, folder: Path, threads: int, settings: Settings = DEFAULTS
@@ -68,6 +75,7 @@ class Bench:
         return Stage(self.device, session)
 
     def time(self, stage: Stage, values: dict[str, Any], repeats: int = 1) -> float:
+        """Run a stage, add its outputs to `values`, and return the total milliseconds taken."""
         began = self.device.begin()
         for _ in range(repeats):
             stage.run(values, self.options)
@@ -80,6 +88,7 @@ class Bench:
 
     @contextmanager
     def limited(self, seconds: float) -> Iterator[None]:
+        """Make ORT abort any run in this block once `seconds` have passed."""
         timer = threading.Timer(seconds, setattr, (self.options, "terminate", True))
         timer.start()
         try:
@@ -97,7 +106,11 @@ def survey(
     progress: Callable[[float], None],
     limit_s: float | None = None,
 ) -> Survey:
-    """`limit_s` is for each node, where the model has yet to run on these inputs."""
+    """Run and time each node of `graph`, starting from the inputs `feeds`.
+
+    Pass `limit_s` if the model has not yet run on these inputs. It limits each node's first run,
+    and also makes the survey keep the graph's outputs.
+    """
     result, values = Survey(), dict(feeds)
     result.shapes |= {name: tuple(tensor.dims) for name, tensor in graph.constants.items()}
     for name, value in feeds.items():

@@ -1,4 +1,7 @@
-"""Trying a rewrite on random numbers, which cannot hide a fault as a black frame could."""
+"""Testing that rewritten nodes give the same answer as the original ones.
+
+The test uses random numbers, because a real input such as a black frame could hide a fault.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -21,6 +24,7 @@ def agree(
     types: Mapping[str, TypeProto],
     bench: Bench,
 ) -> bool:
+    """Say whether both lists of nodes give the same `outputs` on every input in `trials`."""
     stages = [bench.stage(graph.extract(nodes, outputs, types)) for nodes in (original, rewritten)]
     for feeds in trials:
         expected, actual = dict(feeds), dict(feeds)
@@ -32,7 +36,11 @@ def agree(
 
 
 def made_up(name: str, survey: Survey, shape: Shape | None = None) -> Any:
-    """A value like the one that the survey saw, or of another shape."""
+    """Return a random tensor with the type and shape that `name` had when the nodes were timed.
+
+    `shape` overrides the shape. Without it, a small tensor keeps its actual value, because it may
+    hold a shape or a scale.
+    """
     if shape is None and name in survey.samples:
         return survey.samples[name]
     dtype = helper.tensor_dtype_to_np_dtype(survey.types[name].tensor_type.elem_type)

@@ -17,12 +17,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 LEAST_TELLING = 3
-"""How many samples must show something, before an error can be estimated from them."""
+"""The fewest samples with values clear of zero from which an error can be estimated."""
 _STEP, _SPAN = 3, 10
 """A group ends at a channel that is `_STEP` times smaller than the one before it, and `_SPAN`
 times smaller than the group's largest."""
 _NEARLY_ZERO = 0.05
-"""Channels that stay under this are like the scores of classes that never appear."""
+"""Values under this count as zero, like the scores of a class that never appears."""
 
 
 class Group(NamedTuple):
@@ -39,12 +39,16 @@ WHOLE = Group()
 
 
 def groups_of(answers: Sequence[NDArray[Any]]) -> list[Group]:
-    """The parts of an output to measure apart, given the float model's answer to each sample."""
+    """Return the groups of channels to measure separately in one output.
+
+    `answers` holds the float model's value of that output for each sample.
+    """
     if answers[0].dtype.kind != "f" or len({answer.ndim for answer in answers}) > 1:
         return [WHOLE]
     groups = []
     for axis in range(answers[0].ndim):
-        # An axis whose length varies runs over things that were found, and not over channels.
+        # An axis whose length varies between samples counts things such as detections, so it cannot
+        # hold the channels.
         lengths = {answer.shape[axis] for answer in answers}
         if len(lengths) == 1 and lengths.pop() > 1:
             groups += _split(answers, axis)

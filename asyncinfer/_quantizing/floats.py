@@ -1,4 +1,7 @@
-"""The float model, made ready to quantise, and the nodes of it that are worth quantising."""
+"""Loading the float model, preparing it for quantisation, and finding its candidate nodes.
+
+A candidate is a convolution or matrix product whose weights are float32 constants.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -18,12 +21,13 @@ from .._vocabulary.settings import DEFAULTS, LEVEL, Settings
 CONVOLUTION, PRODUCTS = "Conv", ("MatMul", "Gemm")
 _QUANTISED = "Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention"
 _FLOAT, _PER_CHANNEL_OPSET = onnx.TensorProto.FLOAT, 13
-_MOST_BYTES = 2_000_000_000  # What one file can hold.
+# An ONNX file is one protobuf message, which cannot exceed 2 GB.
+_MOST_BYTES = 2_000_000_000
 
 
 class FloatModel:
     def __init__(self, path: Path, folder: Path, threads: int) -> None:
-        """Its working files go in `folder`."""
+        """Load the model at `path`. Temporary files are written to `folder`."""
         self.label, self.folder, self._threads = f"'{path}'", folder, threads
         source = ModelFile(Load(0, str(path), self.label, 0, None, None, DEFAULTS, False))
         if source.is_ort_format or source.nbytes > _MOST_BYTES:
@@ -41,7 +45,10 @@ class FloatModel:
             raise ModelError(f"cannot load {self.label}: {explain(error)}") from None
         self.signature = signature_of(self.session, source.ranked)
         self.defaults = {spec.name for spec in self.signature.inputs if spec.optional}
-        """Inputs that have them. ORT's tools would make constants of those that they touch."""
+        """The inputs that have default values.
+
+        Nodes that read them stay in float, because ORT's tools would turn them into constants.
+        """
         self.candidates = {node.name: node for node in self.graph.nodes if self._has_weights(node)}
         if not self.candidates:
             hint = "; export it without keep_initializers_as_inputs"
@@ -51,12 +58,12 @@ class FloatModel:
             )
 
     def open(self, model: onnx.ModelProto | Path) -> Any:
-        """A session as the runtime makes them beside frames."""
+        """Make a CPU session like those that the runtime uses while frames are being drawn."""
         graph = model if isinstance(model, Path) else model.SerializeToString()
         return Cpu({}).session(graph, self.folder, self._threads, raw=True)
 
     def dress(self, model: onnx.ModelProto) -> None:
-        """Give a model that was made from this one the original's face."""
+        """Restore the original's inputs, outputs and metadata in a model derived from it."""
         original, graph = self.original, model.graph
         taken = {value.name for value in graph.input}
         for field, values in (
@@ -73,10 +80,14 @@ class FloatModel:
         model.model_version, graph.name = original.model_version, original.graph.name
 
     def _prepared(self, source: ModelFile) -> onnx.ModelProto:
-        """Constants are folded, normalisations joined to their weights, and every node named."""
+        """Return the model in the state that quantising needs, and save it at `self.path`.
+
+        Constants are folded, and normalisations are merged into the weights before them. Each node
+        gets a unique name, because ORT's tools select nodes by name.
+        """
         model = onnx.load_model_from_string(source.graph)
         onnx.load_external_data_for_model(model, str(source.folder))
-        if model.ir_version < 4:  # It had to list its weights as inputs.
+        if model.ir_version < 4:  # Such a model had to list its weights as inputs.
             inputs, model.ir_version = list(Graph(model).inputs.values()), 4
             del model.graph.input[:]
             model.graph.input.extend(inputs)
@@ -85,7 +96,8 @@ class FloatModel:
         options = ort.SessionOptions()
         apply(Settings(((LEVEL, "basic"),)), options)
         options.optimized_model_filepath, options.log_severity_level = str(self.path), 4
-        # It would join a product and its bias into a Gemm, which has no dynamic form of its own.
+        # This optimiser would fuse a MatMul and its bias into a Gemm, which has no dynamically
+        # quantised operator of its own.
         options.add_session_config_entry(
             "optimization.disable_specified_optimizers", "MatMulAddFusion"
         )

@@ -1,4 +1,9 @@
-"""Having ORT's tools quantise chosen nodes, statically or dynamically."""
+"""Calling ORT's tools to quantise chosen nodes, and correcting the model that they write.
+
+Static quantisation fixes the range of each activation beforehand, by calibrating on samples.
+Dynamic quantisation finds the range in each run. A "form", described by a `Scheme`, says which
+operators are quantised in which way.
+"""
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
@@ -19,15 +24,16 @@ _LINKS = frozenset({
     *_ACTIVATIONS, "Add", "Mul", "Sigmoid", "LeakyRelu", "Concat", "Split", "Slice", "Resize",
     "MaxPool", "AveragePool", "GlobalAveragePool", "Reshape", "Flatten", "Transpose",
 })  # fmt: skip
-"""What can stay in int8 between two convolutions."""
+"""Operators that can work in int8, which saves converting between two quantised nodes."""
 
-# Without VNNI, x86 adds two products of bytes in 16 bits, which saturate. With weights of 7 bits
-# they cannot, so the error that is measured here holds on a player's processor too.
+# Without VNNI instructions, x86 adds pairs of byte products in 16 bits, and the sum can
+# saturate. `reduce_range` prevents that by using 7-bit weights, so the error measured here also
+# holds on the end user's processor.
 _WEIGHTS = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
 
 
 class Scheme(NamedTuple):
-    """Static ranges are fixed by calibration, and dynamic ones found in each run."""
+    """A form of quantisation: the operators to quantise statically, and those dynamically."""
 
     name: str
     static: tuple[str, ...]
@@ -63,7 +69,11 @@ class _Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
 def quantised(
     source: FloatModel, form: Scheme, names: Collection[str], samples: Sequence[Feeds]
 ) -> onnx.ModelProto:
-    """The first static one calibrates on `samples`, and the others reuse its ranges."""
+    """Return the model with the nodes in `names` quantised in the given form.
+
+    The first call with static nodes calibrates on `samples`. Later calls reuse its ranges, which
+    are saved in `source.folder`.
+    """
     static = [name for name in names if source.candidates[name].op_type in form.static]
     dynamic = [name for name in names if source.candidates[name].op_type in form.dynamic]
     path, target = source.path, source.folder / "quantised.onnx"
@@ -80,7 +90,8 @@ def quantised(
                 **_WEIGHTS,
             )
         if dynamic:
-            dynamic += [f"{name}_MatMul" for name in dynamic]  # What it turns a Gemm into.
+            # ORT's tool turns each Gemm into a MatMul, and adds this suffix to its name.
+            dynamic += [f"{name}_MatMul" for name in dynamic]
             quantization.quantize_dynamic(
                 path, target, ["MatMul"], nodes_to_quantize=dynamic, **_WEIGHTS
             )
@@ -106,7 +117,11 @@ def _repeat_for_stacks(graph: onnx.GraphProto) -> None:
 
 
 def _shield(graph: onnx.GraphProto, spared: Collection[str]) -> None:
-    """ORT would quantise a float node between two int8 ones as it loads, and with 8-bit weights."""
+    """Keep ORT from quantising the `spared` nodes, which are meant to stay in float.
+
+    When ORT loads a model, it quantises a float node that lies between two int8 ones, and uses
+    8-bit weights for it. A Sum with one input changes no value, but hides that pattern.
+    """
     rounded = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
     for index, node in reversed(list(enumerate(graph.node))):
         if node.name in spared and node.input[0] in rounded:
@@ -116,7 +131,12 @@ def _shield(graph: onnx.GraphProto, spared: Collection[str]) -> None:
 
 
 def _links_between(source: FloatModel, chosen: set[str]) -> list[str]:
-    """Those between chosen nodes, unless they read straight from a node that stays in float."""
+    """Return the names of the `_LINKS` nodes to quantise along with the chosen nodes.
+
+    These are the links on a path between two chosen nodes, and the activations that follow one. A
+    link is left out if it reads directly from a candidate that stays in float, or from an input
+    with a default.
+    """
     nodes = source.graph.nodes
     spared = {node.output[0] for name, node in source.candidates.items() if name not in chosen}
     spared |= source.defaults
@@ -135,7 +155,7 @@ def _links_between(source: FloatModel, chosen: set[str]) -> list[str]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The tools warn of each step that is done another way here."""
+    """Silence ORT's tools, which warn about steps that this package does in another way."""
     logging.disable(logging.WARNING)
     try:
         yield

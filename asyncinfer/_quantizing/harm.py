@@ -1,7 +1,11 @@
-"""How much each node would harm the outputs if it alone were quantised, and what it costs.
+"""Estimating each node's harm and work, which decide the order in which nodes are quantised.
 
-Quantising a model takes seconds. So one float model gets a switch at every node instead, which
-rounds its numbers as int8 would.
+A node's harm is the error in the outputs if that node alone is quantised. Its work is its share of
+the multiplications.
+
+Quantising a model takes seconds, which is too slow to repeat for each node. Instead, one float
+model gets a switch at every candidate node. Turning a switch on rounds that node's numbers as int8
+would.
 """
 
 import math
@@ -20,10 +24,13 @@ from .floats import CONVOLUTION, FloatModel
 from .measuring import Distance
 
 _WEIGHT_STEPS = 64
-_MOST_SAMPLES, _PATIENCE_MS = 4, 20_000
+"""Weights are quantised to 7 bits, which gives this many steps on each side of zero."""
+_MOST_SAMPLES, _TIME_BUDGET_MS = 4, 20_000
 
 
 class Switchboard:
+    """A session of the float model in which each candidate node's rounding can be turned on."""
+
     def __init__(self, source: FloatModel) -> None:
         self._source, model = source, onnx.load(source.path)
         graph, nodes = model.graph, []
@@ -53,13 +60,14 @@ class Switchboard:
         groups: Sequence[list[Group]],
         progress: Callable[[float], None],
     ) -> dict[str, float]:
-        """The error of the worst group of channels, on as many samples as there is time for.
+        """Return each node's harm, which is the error in the worst group of output channels.
 
-        `groups` has a list for each output, because so few samples could not tell them apart.
+        Only a few samples are used, as time allows. They are too few to find the groups from, so
+        the caller passes `groups`, with one list for each output.
         """
         candidates, began_ms = self._source.candidates, now_ms()
         expected = [self._session.run(self._outputs, samples[0])]
-        count = int(_PATIENCE_MS / len(candidates) / max(1e-3, now_ms() - began_ms))
+        count = int(_TIME_BUDGET_MS / len(candidates) / max(1e-3, now_ms() - began_ms))
         samples = samples[: max(1, min(count, _MOST_SAMPLES))]
         expected += [self._session.run(self._outputs, feeds) for feeds in samples[1:]]
         harm = {}
@@ -88,7 +96,10 @@ def _channel_axis(node: NodeProto) -> int:
 
 
 def _switched(node: NodeProto, graph: onnx.GraphProto) -> list[NodeProto]:
-    """Its weights and its switch become inputs that have defaults."""
+    """Return `node` with the nodes that switch its rounding and report its output's size.
+
+    The switch and the weights become graph inputs with defaults, so that a run can override them.
+    """
     name, given = node.name, node.input[0]
     graph.initializer.append(numpy_helper.from_array(np.array(False), f"{name}on"))
     graph.input.append(helper.make_tensor_value_info(f"{name}on", TensorProto.BOOL, []))
@@ -98,13 +109,16 @@ def _switched(node: NodeProto, graph: onnx.GraphProto) -> list[NodeProto]:
 
     before, after = [_switch(name, given, f"{name}input")], []
     node.input[0] = f"{name}input"
-    if node.op_type == CONVOLUTION:  # It has only a static form, which rounds its output too.
+    # Convolutions are only quantised statically, which rounds their output too.
+    if node.op_type == CONVOLUTION:
         after.append(_switch(name, f"{name}output", node.output[0]))
         node.output[0] = f"{name}output"
     return [*before, node, *after, helper.make_node("Size", node.output, [f"{name}size"])]
 
 
 def _switch(name: str, source: str, target: str) -> NodeProto:
+    """Return an If node that passes `source` on, rounded to 8 bits when the switch is on."""
+
     def branch(*nodes: NodeProto) -> onnx.GraphProto:
         result = helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, None)
         return helper.make_graph(nodes, name, [], [result])

@@ -1,4 +1,8 @@
-"""How far a model's outputs are from another's, and how much faster it is."""
+"""Measuring how far a quantised model's outputs are from the original's, and its speed-up.
+
+An error is measured on a limited set of samples, so it comes with a margin: the distance to the top
+of its 95% confidence interval.
+"""
 
 import math
 import re
@@ -16,8 +20,9 @@ from .._vocabulary.plan import Feeds
 from .channels import WHOLE, Group, groups_of
 
 _SCORES, _NO_SCORES = "logit|score|prob|class|softmax", "embed|hidden|pool|feature|box"
-# Student's t at 97.5%, which is nearly straight in the reciprocal of the degrees of freedom.
-_T = {math.inf: 1.96, 10: 2.228, 5: 2.571, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
+# The 97.5th percentile of Student's t, by degrees of freedom. It is nearly linear in their
+# reciprocal, so other values are interpolated that way.
+_STUDENT_T = {math.inf: 1.96, 10: 2.228, 5: 2.571, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
 _BATCHES, _RESAMPLES = 10, 100
 _TIMING_MS, _LEAST_PAIRS = 3000.0, 7
 
@@ -27,9 +32,9 @@ class OutputError:
     name: str
     error: float
     margin: float
-    """Up to the top of its 95% interval, for the choice of samples."""
+    """The distance from `error` to the top of its 95% confidence interval."""
     worst: float
-    """Of any one sample."""
+    """The largest error on any one sample."""
     agreement: float | None
     """How often the top class is the same, for an output that looks like classes' scores."""
     part: str | None
@@ -37,17 +42,24 @@ class OutputError:
 
     @property
     def reach(self) -> float:
+        """The top of the error's confidence interval, which must stay within the bound."""
         return self.error + self.margin
 
 
 def margin_of(values: NDArray[Any]) -> float:
-    """Half the width of the 95% interval of their mean."""
-    t = np.interp(1 / (len(values) - 1), [1 / freedom for freedom in _T], list(_T.values()))
+    """Return half the width of the 95% confidence interval for the mean of `values`."""
+    t = np.interp(
+        1 / (len(values) - 1), [1 / freedom for freedom in _STUDENT_T], list(_STUDENT_T.values())
+    )
     return float(t * values.std(ddof=1) / len(values) ** 0.5)
 
 
 class Distance:
-    """Over all samples: of floats, relative in length; of anything else, the share that differs."""
+    """The error of one group of an output's channels, over all samples.
+
+    For floats, it is the Euclidean norm of the difference divided by that of the expected values.
+    For other types, it is the share of elements that differ.
+    """
 
     def __init__(
         self, expected: Sequence[Any], actual: Sequence[Any], group: Group = WHOLE
@@ -63,20 +75,26 @@ class Distance:
         return float(max(map(_ratio, self._wrong, self._whole, strict=True)) ** self._power)
 
     def margin(self) -> float:
+        """Return the distance from `value` to the top of its 95% confidence interval."""
         wrong, whole, ratio = self._wrong, self._whole, self._ratio
         if not whole.any() or math.isinf(ratio):
             return 0.0
         excess = (wrong - ratio * whole) / whole.mean()
-        if self._is_float:  # At worst, every sample is like the worst one.
+        if self._is_float:
+            # Cap the bootstrap's margin at the case where every sample is like the worst one.
             least = min(_bootstrap_margin(wrong, whole), excess.max())
-        else:  # To see none differ still leaves room for three.
+        else:
+            # The rule of three: if none of n elements differ, the true rate may still be 3 / n.
             least = 3 / whole.sum()
         spread = max(least, margin_of(excess) if len(whole) > 1 else 0.0)
         return float((ratio + spread) ** self._power - self.value)
 
 
 def compare(name: str, expected: Sequence[Any], actual: Sequence[Any]) -> OutputError:
-    """Gives the error of the worst group of channels. Some of `expected` must not be empty."""
+    """Return one output's error, for its worst group of channels.
+
+    At least one array in `expected` must have elements.
+    """
     pairs, agreement = list(zip(expected, actual, strict=True)), None
     distances = {group: Distance(expected, actual, group) for group in groups_of(expected)}
     margins = {group: distance.margin() for group, distance in distances.items()}
@@ -98,7 +116,10 @@ def compare(name: str, expected: Sequence[Any], actual: Sequence[Any]) -> Output
 
 
 def speed_up(before: Any, after: Any, samples: Sequence[Feeds]) -> tuple[float, float]:
-    """The two sessions take turns. Gives the median ratio, and the first one's milliseconds."""
+    """Return the median speed-up of `after`, and the median milliseconds that `before` takes.
+
+    The two sessions take turns, so that changes in the machine's load affect both alike.
+    """
 
     def took_ms(session: Any) -> float:
         began_ms = now_ms()
@@ -113,10 +134,10 @@ def speed_up(before: Any, after: Any, samples: Sequence[Feeds]) -> tuple[float, 
 
 
 def _bootstrap_margin(wrong: NDArray[Any], whole: NDArray[Any]) -> float:
-    """Above the ratio of their sums, by bootstrap-t.
+    """Return the upper margin of `wrong.sum() / whole.sum()`, by the bootstrap-t method.
 
-    Where a few samples carry most of the error, as near a classifier's boundary, Student's t alone
-    falls short one time in four.
+    A few samples may carry most of the error, as near a classifier's decision boundary. The margin
+    from Student's t alone is then too small about one time in four.
     """
 
     def estimate(wrong: NDArray[Any], whole: NDArray[Any]) -> tuple[Any, Any]:
@@ -137,6 +158,10 @@ def _ratio(wrong: float, whole: float) -> float:
 
 
 def _squares(expected: Any, actual: Any, group: Group) -> tuple[float, float]:
+    """Return one sample's squared error, and the sum of the squares of its expected values.
+
+    For types other than float, return how many elements differ and how many there are.
+    """
     if expected.shape != actual.shape:
         return math.inf, 1.0
     expected, actual = group.of(expected), group.of(actual)

@@ -1,4 +1,10 @@
-"""Finding the fastest form of a model whose every output is within the bound."""
+"""Searching for the fastest quantised model that keeps every output's error within the bound.
+
+The search tries each form (static, dynamic or mixed quantisation) that suits the model. It first
+quantises every node that it can. If the error is too large, it ranks the nodes by the error that
+they add for their work, and bisects to find how many can be quantised. A node's "work" is its share
+of the multiplications.
+"""
 
 import bisect
 import functools
@@ -23,15 +29,20 @@ from .measuring import OutputError, compare, speed_up
 LEAST_SAMPLES = _RUNS = 8
 LEAST_SPEED_UP = 1.1
 _NEGLIGIBLE = 0.05
-"""Of the work. Less than this is worth no other form."""
+"""A form is not tried for the sake of operators that do less than this share of the work."""
+# A bisection stops when it has narrowed to `_PRECISION` of the work. It may start again without the
+# node that failed, for up to `_BISECTIONS` in all, if the error is under `_ROOM` of the bound or
+# the very first node failed.
 _PRECISION, _BISECTIONS, _ROOM = 0.015, 3, 0.75
 
 Report = Callable[[str, float | None], None]
-"""Takes a line to print; or a step's name, and how far that has come."""
+"""Takes either a line to print and None, or a step's name and its progress from 0 to 1."""
 
 
 @dataclass
 class Attempt:
+    """One quantised version of the model, and how it measured."""
+
     form: str
     nodes: int
     float_nodes: list[str]
@@ -49,7 +60,11 @@ class Attempt:
 
 
 class Search:
-    """Half of the samples calibrate and rank the nodes. The other half measure each attempt."""
+    """The search for one model and one set of samples.
+
+    Half of the samples are used to calibrate and to rank the nodes. The other half are held out, to
+    measure each attempt on data that it has not seen.
+    """
 
     def __init__(
         self, source: FloatModel, samples: Sequence[Feeds], max_error: float, report: Report
@@ -94,7 +109,7 @@ class Search:
         self._work = self._switchboard.work(samples[0])
 
     def attempts(self) -> Iterator[Attempt]:
-        """The best of each form that suits the model. Those within the bound are timed."""
+        """Yield the best attempt of each form that suits the model, timed if within the bound."""
         candidates = self._source.candidates
         convolving = sum(w for n, w in self._work.items() if candidates[n].op_type == CONVOLUTION)
         forms = [DYNAMIC if convolving < _NEGLIGIBLE else MIXED] * (convolving < 1 - _NEGLIGIBLE)
@@ -117,7 +132,10 @@ class Search:
             yield best
 
     def _best_of(self, form: Scheme, names: list[str], least_work: float) -> Attempt:
-        """With all nodes; or else with as many as bisection finds, from the most harmless on."""
+        """Quantise as many of `names` as the bound allows, starting with the least harmful.
+
+        The bisection gives up once it cannot put more than `least_work` of the work in int8.
+        """
         if (best := self._attempt(form, names)).is_within:
             return best
         names.sort(key=lambda name: self._harm[name] ** 2 / self._work[name])
@@ -132,7 +150,8 @@ class Search:
             has_room = best.worst.reach < _ROOM * self._max_error
             if bad >= len(names) or not (has_room or (not good and bad == 1)):
                 break
-            # With so much room left, the next node was ranked wrongly. Those behind it may do.
+            # The node that broke the bound was probably ranked too early. Leave it in float, and
+            # try the nodes that were ranked after it.
             del names[good:bad]
             bad = len(names) + 1
         return best
@@ -165,7 +184,11 @@ class Search:
             return list(map(self._error, self._names, self._expected, answers, strict=True))
 
     def _error(self, name: str, expected: Sequence[Any], actual: Sequence[Any]) -> OutputError:
-        """The samples that calibrate can only flatter, so they count where they make it worse."""
+        """Return the error on the held-out samples or on all samples, whichever is worse.
+
+        Calibration samples tend to make the error look too small, so they may raise it but never
+        lower it.
+        """
         unseen = compare(name, _halves(expected)[1], _halves(actual)[1])
         overall = compare(name, expected, actual)
         return replace(max(unseen, overall, key=lambda found: found.reach), worst=overall.worst)
@@ -175,7 +198,11 @@ class Search:
 
 
 def _halves(samples: Sequence[Any]) -> list[list[Any]]:
-    """Samples may be sorted by kind, and neighbours alike, as in a film. So runs take turns."""
+    """Divide the samples into `_RUNS` consecutive runs, and deal those into two halves in turn.
+
+    Samples may be sorted by kind, so a split in the middle could give unlike halves. Neighbours may
+    be nearly equal, as in a video, so alternating single samples would not hold any out.
+    """
     return [
         [sample for i, sample in enumerate(samples) if i * _RUNS // len(samples) % 2 == half]
         for half in (0, 1)
