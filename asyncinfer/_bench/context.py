@@ -8,7 +8,7 @@ _SURFACELESS, _DEVICE = 0x31DD, 0x313F
 
 
 class NoContext(Exception):
-    """Says why, and what to install."""
+    """No OpenGL context could be made. The message says why, and what to install."""
 
 
 class Context:

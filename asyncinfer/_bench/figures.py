@@ -1,4 +1,9 @@
-"""From turns to figures with 95% intervals, and from those to a verdict."""
+"""The benchmark's statistics: figures with 95% intervals, and the verdict drawn from them.
+
+A turn is one short run of one strategy, and a round has one turn of each (see `harness`). Each
+round gives one sample of each figure, and strategies are compared within the same rounds. A point
+is a percentage point of late frames.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,12 +18,16 @@ from .._quantizing.measuring import margin_of
 from .harness import Rounds, Turn
 
 HOLDS_WITHIN = 0.5
-"""A strategy holds frames if it adds no more late ones than this, in points."""
+"""A strategy "holds frames" if it adds at most this many points of late frames."""
+# Rates that differ by less than this fraction count as equal.
 SAME_RATE = 0.03
-_UNSEEN_RATE, _UNSEEN_LATE = 0.1, 2.0
-"""A result is too noisy if its intervals leave room for a difference larger than these."""
+_NOTABLE_RATE, _NOTABLE_LATE = 0.1, 2.0
+"""A difference larger than these matters: a fraction of the rate, and points of late frames.
+
+A result whose intervals could hide such a difference is too noisy to tell.
+"""
 VARIANT = " *"
-"""Ends the name of a strategy that runs the variant of the model."""
+"""The suffix in the name of a strategy that runs the `--variant` model."""
 ACROSS = f"{VARIANT} against the original"
 
 
@@ -36,10 +45,12 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Figures:
+    """One strategy's results in one scene, which make one row of the report."""
+
     strategy: str
     late_percent: Estimate
     added_late: Estimate
-    """In points, over no inference in the same rounds."""
+    """The points of late frames that this strategy adds to no inference in the same rounds."""
     late_frames: int
     slowed_late_frames: int
     work_ms: Estimate
@@ -49,10 +60,10 @@ class Figures:
     """Render-thread time inside the strategy's own calls, per frame."""
     per_second: Estimate
     ratio: Estimate | None
-    """asyncinfer's rate over this one's."""
+    """asyncinfer's rate divided by this strategy's."""
     age_ms: Estimate | None
     sooner: Estimate | None
-    """This one's age over asyncinfer's."""
+    """This strategy's time from input to result, divided by asyncinfer's."""
     cpu_percent: Estimate
     gpu_percent: Estimate | None
     frame_ms: list[float] = field(repr=False)
@@ -65,19 +76,26 @@ class Verdict(NamedTuple):
 
 
 def estimate(samples: ArrayLike) -> Estimate:
-    """The mean of one figure from each round. Frames within a turn are not independent."""
+    """The mean and 95% interval of samples, of which there is one from each round.
+
+    Single frames cannot serve as samples, because the frames within a turn are not independent.
+    """
     values = np.asarray(samples, float)
     return Estimate(float(values.mean()), margin_of(values))
 
 
 def summarise(rounds: Rounds) -> list[Figures]:
-    """No inference is the first row, and asyncinfer the last."""
+    """Return the figures of each strategy, with no inference first and asyncinfer last."""
     control, *_, ours = rounds.turns.values()
     return [_figures(name, turns, control, ours) for name, turns in rounds.turns.items()]
 
 
 def verdicts_of(results: dict[str, Rounds]) -> dict[str, Verdict]:
-    """Like against like. With a variant, also asyncinfer on that against the others without it."""
+    """Judge each scene, comparing strategies that run the same model.
+
+    With a variant there are two more verdicts: one among the strategies that run the variant, and
+    one of asyncinfer on the variant against the rivals on the original.
+    """
     verdicts = {}
     for title, rounds in results.items():
         control, *names = rounds.turns
@@ -90,7 +108,7 @@ def verdicts_of(results: dict[str, Rounds]) -> dict[str, Verdict]:
 
 
 def judge(rounds: Rounds) -> Verdict:
-    """Set asyncinfer against the fastest of the rivals that hold frames best."""
+    """Compare asyncinfer with the fastest of the rivals that add the fewest late frames."""
     _, *rivals, ours = summarise(rounds)
     limit = max(0.0, min(rival.added_late.value for rival in rivals)) + HOLDS_WITHIN
     rival = min(rivals, key=lambda r: (max(r.added_late.value, limit), -r.per_second.value))
@@ -106,12 +124,12 @@ def judge(rounds: Rounds) -> Verdict:
         f"points of late frames against its {rival.added_late:+.1f}"
     )
     may_lose = (
-        rival.ratio.value - rival.ratio.margin < 1 - _UNSEEN_RATE
-        or later.value + later.margin > _UNSEEN_LATE
+        rival.ratio.value - rival.ratio.margin < 1 - _NOTABLE_RATE
+        or later.value + later.margin > _NOTABLE_LATE
     )
     may_win = (
-        rival.ratio.value + rival.ratio.margin > 1 + _UNSEEN_RATE
-        or later.value - later.margin < -_UNSEEN_LATE
+        rival.ratio.value + rival.ratio.margin > 1 + _NOTABLE_RATE
+        or later.value - later.margin < -_NOTABLE_LATE
     )
     outcome: Finding = "too noisy to tell" if may_lose or may_win else "too close to tell"
     if min(gains) < 0:
@@ -122,6 +140,7 @@ def judge(rounds: Rounds) -> Verdict:
 
 
 def _beyond(difference: float, margin: float) -> int:
+    """Return 1 or -1 if the difference exceeds the margin in that direction, and otherwise 0."""
     return (difference > margin) - (difference < -margin)
 
 
@@ -153,13 +172,16 @@ def _figures(name: str, turns: list[Turn], control: list[Turn], ours: list[Turn]
 
 
 def _late(turns: Sequence[Turn], others: Sequence[Turn] | None) -> Estimate:
+    """The percentage of late frames in `turns`, less that in `others` if they are given."""
     late = np.array([np.mean(turn.late) for turn in turns])
     found = estimate(100 * (late - [np.mean(turn.late) for turn in others] if others else late))
-    # Rounds that all agree, as when none had a late frame, still leave room for three in the count.
+    # If all rounds agree, as when none had a late frame, the margin would be zero. Use the rule of
+    # three instead: an event not seen in n frames may still have a rate of 3 / n.
     return Estimate(found.value, found.margin or 300 / sum(len(turn.late) for turn in turns))
 
 
 def _ratio(pairs: Sequence[tuple[float, float]]) -> Estimate | None:
+    """The geometric mean of the pairs' ratios, or None if there are too few for an interval."""
     if len(pairs) < 2:
         return None
     logs = estimate([math.log(a / b) for a, b in pairs])

@@ -1,7 +1,9 @@
-"""Running strategies beside a scene, in turns, at a fixed refresh rate.
+"""The benchmark's render loop, which runs strategies beside a scene at a fixed refresh rate.
 
-A round gives every strategy one turn on the same frames, in a shuffled order, between two turns
-with no inference. If those two disagree the machine has changed speed, and the round is run again.
+A strategy is one way to run the model, and a turn is a short run of the loop with one strategy. A
+round gives every strategy one turn on the same frames, in a shuffled order, so that slow changes in
+the machine affect all alike. Each round lies between two turns with no inference. If those two
+disagree, the machine has changed speed, and the round is run again.
 """
 
 import math
@@ -17,6 +19,8 @@ from .._vocabulary import now_ms
 from .scene import Scene
 from .strategies import Strategy
 
+# The machine has changed speed if it differs by more than the first, a fraction. A frame ran on a
+# slowed core if its logic took more than the second times the usual processor time.
 _DRIFT, _SLOWED = 0.07, 1.25
 _REPEATS = 0.3
 """The most rounds that are run again, as a share of those asked for. It bounds the run's time."""
@@ -24,8 +28,10 @@ _REPEATS = 0.3
 
 @dataclass
 class Turn:
+    """What was measured in one turn of one strategy."""
+
     work_ms: list[float] = field(default_factory=list)
-    """For each frame, from when it could begin until it was drawn."""
+    """For each frame, the time from when it could begin until it was drawn."""
     late: list[bool] = field(default_factory=list)
     slowed_late: int = 0
     """Late frames in which the core itself was slow: the same logic took more processor time."""
@@ -39,7 +45,7 @@ class Turn:
 @dataclass
 class Rounds:
     turns: dict[str, list[Turn]]
-    """By strategy, with no inference first. Turns at one index are of one round."""
+    """Each strategy's turns, with no inference first. The same index means the same round."""
     repeated: int = 0
 
 
@@ -59,7 +65,10 @@ class Harness:
         on_round: Callable[[], None],
         until_ms: float = math.inf,
     ) -> Rounds:
-        """After two rounds, it begins none that would end later than `until_ms`."""
+        """Run `count` rounds, and call `on_round` after each one that is kept.
+
+        Once two rounds are kept, no round begins that is expected to end after `until_ms`.
+        """
         nothing, dice, round_ms = Strategy(), random.Random(0), 0.0
         rounds = Rounds({strategy.name: [] for strategy in (nothing, *rivals)})
         opening = None
@@ -84,7 +93,10 @@ class Harness:
         return rounds
 
     def take_turn(self, scene: Scene, strategy: Strategy, number: int) -> Turn:
-        """A frame is late if it has not been drawn by the refresh after the one it began at."""
+        """Run one turn of `strategy`, on the frames of round `number`.
+
+        A frame is late if it has not been drawn by the first refresh after it began.
+        """
         turn, period_ms, frames = Turn(), self.period_ms, scene.frames(number)
         time.sleep(strategy.rests_s)
         psutil.cpu_percent()
@@ -122,7 +134,7 @@ class Harness:
         return turn
 
     def _wait(self, due_ms: float) -> float:
-        """Give the time at which the next frame could begin."""
+        """Wait for the next refresh, and return the time at which the next frame could begin."""
         if self.swap:
             self.swap()
             return now_ms()
@@ -140,7 +152,10 @@ def refresh_period_ms(swap: Callable[[], None]) -> float:
 
 
 def gpu_meter(device: str) -> Callable[[], float] | None:
-    """Only NVIDIA says how busy a GPU is. The [cuda] extra brings its library."""
+    """Return a function that reads how busy the GPU is, in percent, or None if it is not CUDA.
+
+    Only NVIDIA reports this figure. The library for it comes with the [cuda] extra.
+    """
     if not device.startswith("cuda:"):
         return None
     import pynvml

@@ -1,4 +1,8 @@
-"""The rival that game engines offer: a fixed count of layers a frame, on the render thread."""
+"""A rival strategy that game engines offer: run a fixed number of layers in each frame.
+
+The layers run on the render thread. The benchmark tries up to three counts, around the best one for
+the scene.
+"""
 
 from pathlib import Path
 
@@ -24,7 +28,7 @@ class Layers:
         self.facts = survey(self.graph, subject.feeds(0), self.bench, lambda _: None)
 
     def strategies(self, spare_ms: float) -> list[Strategy]:
-        """The most layers that always fit in the spare time, and the counts on either side."""
+        """Strategies for the most layers that always fit in `spare_ms`, and for fewer and more."""
         costs, fitting = self.facts.costs_ms, 1
         for count in range(2, len(costs) + 1):
             if max(sum(costs[i : i + count]) for i in range(0, len(costs), count)) <= spare_ms:
@@ -34,7 +38,11 @@ class Layers:
 
 
 class FixedLayers(Strategy):
-    """An inference takes many turns, and goes on in each from where the last left it."""
+    """Runs the next `count` layers of the model at the end of each frame.
+
+    One inference may outlast a turn (a strategy's short run in the benchmark), so each turn resumes
+    where the last one stopped.
+    """
 
     def __init__(self, layers: Layers, count: int) -> None:
         self.name = f"{count} layer{'s' * (count > 1)} a frame"

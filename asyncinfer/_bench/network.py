@@ -1,4 +1,7 @@
-"""A network with the layers and sizes of YOLOv5s and seeded random weights. It detects nothing."""
+"""A network with the layers and sizes of YOLOv5s and seeded random weights. It detects nothing.
+
+The benchmark runs this network when it is given no model, so that nothing has to be downloaded.
+"""
 
 import itertools
 import math
@@ -73,7 +76,10 @@ class _Net:
 
 
 def detector(width: int = 640, height: int = 640) -> bytes:
-    """Both sizes must be multiples of 32. With 0 for both, it takes any such size."""
+    """Return the ONNX model for images of this size. Both sides must be multiples of 32.
+
+    With 0 for both, the model takes images of any such size.
+    """
     net = _Net()
     x = net.c3(net.conv(net.conv("images", 32, 6, 2), 64, 3, 2), 64, 1)
     p3 = net.c3(net.conv(x, 128, 3, 2), 128, 2)

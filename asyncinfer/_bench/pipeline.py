@@ -1,4 +1,9 @@
-"""Strategies for the whole pipeline: render, capture, infer and upload."""
+"""The strategies for `bench --pipeline`, which measures rendering, capture, inference and upload.
+
+Each strategy reads the rendered frame, runs the subject (the model under test) on it, and writes an
+output to a texture. The rivals use ordinary blocking GL calls, and asyncinfer uses `gl.Capture` and
+`gl.Upload`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,11 +27,12 @@ _OVERLAY_SIDE = 256
 def lineup(
     runtime: Runtime, model: Model, subject: Subject, renderer: Renderer, processes: list[str]
 ) -> Iterator[Strategy]:
+    """Yield the strategies to compare, with asyncinfer last."""
     assert model.inputs is not None
     shape = next((a.shape for a in subject.feeds(0).values() if a.ndim in (3, 4)), (0, 0, 0))
     size = shape[:-3:-1] if shape[-3] <= 4 else shape[-2:-4:-1]
     image = ImageInput.read(model.inputs, None, size, None)
-    plain = _Plain(renderer)
+    plain = _BlockingGL(renderer)
     yield _Blocking(subject, plain, _Mailbox.of(renderer.size, image))
     yield _Thread(subject, plain, _Mailbox.of(renderer.size, image))
     for name in processes:
@@ -35,7 +41,7 @@ def lineup(
 
 
 def to_tensor(pixels: Any, size: tuple[int, int], image: ImageInput) -> NDArray[Any]:
-    """What a program without `Capture` does on the CPU."""
+    """Resize and convert a frame on the CPU, as a program without `Capture` would."""
     frame = Image.frombuffer("RGBX", size, pixels, "raw", "RGBX", 0, 1)
     small = frame.resize((image.width, image.height), Image.Resampling.BILINEAR)
     array = np.asarray(small)[::-1, :, : image.channels]
@@ -57,14 +63,14 @@ def _overlay(output: Any) -> NDArray[np.float32]:
 
 @dataclass(frozen=True)
 class _Mailbox:
-    """Shared memory between the loop and whatever runs the model, which also does the resizing."""
+    """Memory that the loop shares with the thread or process that resizes frames and runs them."""
 
     size: tuple[int, int]
     image: ImageInput
     pixels: Any
     overlay: Any
     read_ms: Any
-    """When the pixels were read; 0 once they are taken, and the loop is to read the next."""
+    """When the pixels were read. It is 0 once they are taken, which asks the loop for more."""
     side: Any
 
     @classmethod
@@ -79,7 +85,8 @@ class _Mailbox:
         return np.ndarray((self.side.value,) * 2, np.float32, self.overlay)
 
     def infer(self, session: Any, subject: Subject, number: int) -> float:
-        read_ms = self.read_ms.value or now_ms()  # It does not wait for a frame that is new.
+        # If no new frame has been read, run the old one again instead of waiting.
+        read_ms = self.read_ms.value or now_ms()
         tensor = to_tensor(self.pixels, self.size, self.image)
         self.read_ms.value = 0
         picture = _overlay(session.run(None, subject.feeds(number) | {self.image.name: tensor})[0])
@@ -88,7 +95,7 @@ class _Mailbox:
         return float(read_ms)
 
 
-class _Plain:
+class _BlockingGL:
     """Synchronous reads and uploads."""
 
     def __init__(self, renderer: Renderer) -> None:
@@ -114,7 +121,7 @@ class _Plain:
 
 
 class _Blocking(Blocking):
-    def __init__(self, subject: Subject, plain: _Plain, box: _Mailbox) -> None:
+    def __init__(self, subject: Subject, plain: _BlockingGL, box: _Mailbox) -> None:
         super().__init__(subject)
         self._plain, self._box = plain, box
 
@@ -125,9 +132,9 @@ class _Blocking(Blocking):
 
 
 class _ReadsAhead(WholeRuns):
-    """The loop reads a frame whenever the one before has been taken."""
+    """A strategy whose loop reads a new frame whenever the model has taken the previous one."""
 
-    _plain: _Plain
+    _plain: _BlockingGL
     _box: _Mailbox
 
     def start(self) -> None:
@@ -143,7 +150,7 @@ class _ReadsAhead(WholeRuns):
 
 
 class _Thread(_ReadsAhead, Thread):
-    def __init__(self, subject: Subject, plain: _Plain, box: _Mailbox) -> None:
+    def __init__(self, subject: Subject, plain: _BlockingGL, box: _Mailbox) -> None:
         Thread.__init__(self, subject)
         self._plain, self._box = plain, box
 
@@ -152,7 +159,7 @@ class _Thread(_ReadsAhead, Thread):
 
 
 class _IdleProcess(_ReadsAhead, IdleProcess):
-    def __init__(self, name: str, subject: Subject, plain: _Plain, box: _Mailbox) -> None:
+    def __init__(self, name: str, subject: Subject, plain: _BlockingGL, box: _Mailbox) -> None:
         IdleProcess.__init__(self, name, subject, box.infer)
         self._plain, self._box = plain, box
 

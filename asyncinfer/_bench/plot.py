@@ -1,4 +1,8 @@
-"""The benchmark's picture."""
+"""The chart for `asyncinfer bench --plot`.
+
+It has three rows: each strategy's rate against its late frames, the frame times in one scene, and a
+timeline of a few of asyncinfer's frames.
+"""
 
 import textwrap
 from pathlib import Path

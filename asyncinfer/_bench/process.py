@@ -1,4 +1,7 @@
-"""The rival to beat: a process at idle priority that runs the whole model, again and again."""
+"""The main rival strategy: a process at idle priority that runs the whole model repeatedly.
+
+The subject is the model under test, with its inputs (see `subject`).
+"""
 
 import itertools
 import multiprocessing
@@ -11,14 +14,14 @@ from .strategies import WholeRuns
 from .subject import Result, Subject
 
 Infer = Callable[[Any, Subject, int], float]
-"""Runs a session on the input of some number, and gives the time at which that was taken."""
+"""Runs a session on the subject's input of a given number. Returns when that input was taken."""
 
 SETTINGS = {
     "idle process": (0, False),
     "idle process, one thread": (1, False),
     "idle process, spinning": (0, True),
 }
-"""Threads, with 0 for as many as asyncinfer has, and whether they spin."""
+"""For each strategy: its number of threads (0 for as many as asyncinfer), and whether they spin."""
 
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -30,13 +33,18 @@ def _infer(session: Any, subject: Subject, number: int) -> float:
 
 
 class IdleProcess(WholeRuns):
-    """By default it is spared moving inputs and outputs, which a real one would pay for."""
+    """Runs the model in a child process at idle priority.
+
+    By default no inputs or outputs pass between the processes. That favours this rival, since a
+    real program would have to move them.
+    """
 
     def __init__(self, name: str, subject: Subject, infer: Infer = _infer) -> None:
         super().__init__(subject)
         self.name = name
         self._pipe, theirs = SPAWN.Pipe()
-        self._sent = SPAWN.RawValue("i")  # Looking at this costs the loop less than polling.
+        # The count of results sent. Reading it costs the loop less than polling the pipe.
+        self._sent = SPAWN.RawValue("i")
         arguments = theirs, self._sent, subject, infer, *SETTINGS[name]
         self._process = SPAWN.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
@@ -63,6 +71,7 @@ class IdleProcess(WholeRuns):
 
 
 def _serve(pipe: Any, sent: Any, subject: Subject, infer: Infer, threads: int, spins: bool) -> None:
+    """The child's loop: report that it is idle, wait for "start", and run until "stop"."""
     lower(idle=True)
     session = subject.plain_session(threads, spins=spins)
     while True:

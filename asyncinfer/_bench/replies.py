@@ -1,4 +1,8 @@
-"""The benchmark for a language model. A turn is one reply, and each result a token."""
+"""The benchmark for a language model.
+
+A turn (one measured run of one strategy) lasts for one reply, and each result is one token. The
+rivals are the usual ones, with a `PlainLoop` in place of their ONNX Runtime session.
+"""
 
 import time
 from collections.abc import Sequence
@@ -19,6 +23,8 @@ REPLY_TOKENS = 64
 
 @dataclass(frozen=True, kw_only=True)
 class Prompted(Subject):
+    """A language model under test, with the prompt that it replies to."""
+
     decoder: Decoder
     prompt: list[int]
     is_reply = True
@@ -30,11 +36,15 @@ class Prompted(Subject):
         return loop
 
     def feeds(self, number: int) -> Feeds:
-        """A prompt starts a reply, and none goes on with it. That never grows too long."""
+        """Return the prompt, which starts a reply, or None for it, which continues the reply.
+
+        A new reply starts every `2 * REPLY_TOKENS` steps, so that none outgrows the model's
+        context.
+        """
         return {"prompt": None if number % (2 * REPLY_TOKENS) else self.prompt}
 
     def rate(self, results: Sequence[Result], began_ms: float, until_ms: float) -> float | None:
-        """Of the tokens after the first."""
+        """Tokens per second after the first token, or None until the reply is complete."""
         if len(results) < REPLY_TOKENS:
             return None
         first, last = results[0], results[REPLY_TOKENS - 1]
@@ -94,7 +104,10 @@ def made_up_prompt(decoder: Decoder, length: int) -> list[int]:
 
 
 def settle(model: Model, prompt: list[int]) -> None:
-    """Have the plans made that such a reply calls for, as an earlier launch would have."""
+    """Generate a few replies and wait for the planning that they set off.
+
+    The model then has the plans that an earlier launch would have left in the cache.
+    """
     for _ in range(4):
         model.generator().generate(prompt, max_tokens=REPLY_TOKENS).wait()
         time.sleep(0.1)

@@ -1,4 +1,9 @@
-"""A stand-in for a game: Python logic, then real drawing, each a fixed amount of work."""
+"""A stand-in for a game: Python logic, then real drawing, each a fixed amount of work.
+
+The amounts are calibrated to fill set shares of a frame on an idle machine. Since the work is fixed
+and not the time, a frame takes longer when inference gets in its way. A turn is one short run of
+the scene beside one strategy, and a round has one turn of each (see `harness`).
+"""
 
 import itertools
 import random
@@ -38,7 +43,7 @@ void main() {
 
 @dataclass(frozen=True)
 class Workload:
-    """Shares of the frame's time, on an otherwise idle machine."""
+    """A kind of scene. `logic` and `drawing` are shares of the frame period on an idle machine."""
 
     logic: float
     drawing: float
@@ -47,7 +52,7 @@ class Workload:
     spread: float = 0.0
     """Each frame takes up to this share more or less."""
     spell: int = 0
-    """So many frames that are late whatever else runs open each turn, and are not counted."""
+    """Each turn opens with this many overloaded frames, which are always late and not counted."""
 
 
 LOADS = {
@@ -132,7 +137,10 @@ class Scene:
         self.calibrate()
 
     def calibrate(self) -> None:
-        """Call with nothing else running, and again when the machine has changed speed."""
+        """Measure how much logic and drawing fill the workload's shares of a frame.
+
+        Call this with nothing else running, and again when the machine has changed speed.
+        """
         load, period_ms = self._load, self._period_ms
         self._steps = _refine(_think, self._steps, load.logic * period_ms, period_ms)
         if self._renderer:
@@ -157,7 +165,7 @@ class Scene:
         )
 
     def update_and_draw(self, frame: Frame) -> float:
-        """Gives the processor time that the logic took, as a multiple of what it should."""
+        """Run one frame. Returns the logic's processor time over its calibrated time."""
         began_ms = system.running_ms()
         _think(int(self._steps * frame.scale))
         took_ms = system.running_ms() - began_ms
@@ -183,7 +191,10 @@ def _think(steps: int) -> None:
 
 
 def _refine(work: Callable[[int], None], amount: int, target_ms: float, period_ms: float) -> int:
-    """Find how much work takes `target_ms`. It rests as frames do, since idle cores wake slowly."""
+    """Find the amount of `work` that takes `target_ms`, starting from the guess `amount`.
+
+    It sleeps between measurements as a render loop does, because a core that was idle wakes slowly.
+    """
 
     def cost_ms(amount: int, rest: bool) -> float:
         began = now_ms()

@@ -1,4 +1,9 @@
-"""The ways to run a model beside a loop, each as good as its users would make it."""
+"""The strategies: ways to run a model beside a render loop, each set up as its users would.
+
+The harness runs each strategy for a short time, called a turn. It calls `start`, then `begin_frame`
+and `end_frame` in every frame until `per_second` returns a rate, and then `stop`. The subject is
+the model under test, with its inputs.
+"""
 
 import threading
 import time
@@ -11,11 +16,11 @@ from .subject import Result, Subject
 
 
 class Strategy:
-    """No inference, and the interface of the others."""
+    """The base class of strategies. By itself it runs no inference, and serves as the control."""
 
     name = "no inference"
     is_reply = False
-    """Its turn lasts as long as one reply of a language model, and all its frames count."""
+    """Whether a turn lasts for one reply of a language model, with all its frames counted."""
 
     rests_s = 0.0
     """How long the machine must be left idle before its turn."""
@@ -23,13 +28,13 @@ class Strategy:
     def start(self) -> None:
         self.began_ms = now_ms()
         self.ages_ms: list[float] = []
-        """For each result of this turn, from its input being taken to the loop having it."""
+        """For each result of this turn, the time from taking its input until the loop had it."""
 
     def begin_frame(self) -> None:
         pass
 
     def end_frame(self) -> None:
-        """The frame has been handed to the driver."""
+        """Called once the frame has been handed to the driver."""
 
     def per_second(self, until_ms: float) -> float | None:
         """The rate of a turn whose time was up at `until_ms`; None if it needs more frames."""
@@ -43,7 +48,10 @@ class Strategy:
 
 
 class WholeRuns(Strategy):
-    """Its turn lasts until the first result after time is up, so that no run counts in part."""
+    """A strategy that counts only finished inferences.
+
+    Its turn goes on until the first result after time is up, so that no inference counts in part.
+    """
 
     def __init__(self, subject: Subject) -> None:
         self.subject, self.is_reply = subject, subject.is_reply
@@ -113,10 +121,12 @@ class Thread(WholeRuns):
 
 
 class Asyncinfer(WholeRuns):
-    """A stream, as the manual shows it."""
+    """Runs the model through an asyncinfer stream, as the manual shows."""
 
     name = "asyncinfer"
-    rests_s = 0.22  # Or it would take the rival before it for another program that is still busy.
+    # Without this rest, the worker would take the previous strategy's load for another program that
+    # is still busy.
+    rests_s = 0.22
 
     def __init__(self, runtime: Runtime, model: Model, subject: Subject) -> None:
         super().__init__(subject)
@@ -148,10 +158,10 @@ class Asyncinfer(WholeRuns):
 
 
 class AsyncinferQueue(Asyncinfer):
-    """Submits enough to last until the next frame.
+    """Runs the model through `Model.submit`, with enough jobs queued to last until the next frame.
 
-    A stream would skip some of the mixed shapes, and takes one input a frame where the rivals
-    take as many as they can run.
+    This is for mixed shapes and fast models. A stream would skip some of the shapes, and would take
+    one input a frame where the rivals take as many as they can run.
     """
 
     def __init__(self, runtime: Runtime, model: Model, subject: Subject, period_ms: float) -> None:
@@ -185,6 +195,7 @@ class AsyncinferQueue(Asyncinfer):
 
 
 def ours(runtime: Runtime, model: Model, subject: Subject, period_ms: float) -> Strategy:
+    """Choose the asyncinfer strategy that suits the subject."""
     if len(subject.inputs) > 1 or subject.cost_ms(0) < period_ms:
         return AsyncinferQueue(runtime, model, subject, period_ms)
     return Asyncinfer(runtime, model, subject)

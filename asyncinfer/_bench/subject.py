@@ -1,4 +1,8 @@
-"""The model under test, its inputs, and plain ONNX Runtime sessions of it for the rivals."""
+"""The model under test, its inputs, and plain ONNX Runtime sessions of it for the rivals.
+
+The benchmark calls this the subject. The rivals are the ways of running it without asyncinfer, and
+a turn is one short measured run of one of those ways.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,8 +23,10 @@ _STRIDE = 32  # Convolutional networks take images in multiples of this.
 
 
 class Result(NamedTuple):
+    """One finished inference, with the times at which its input was taken and its run ended."""
+
     number: int
-    """Counts the turn's inputs."""
+    """The index of the input within its turn."""
     taken_ms: float
     ended_ms: float
 
@@ -29,7 +35,7 @@ class Result(NamedTuple):
 class Subject:
     path: Path
     inputs: Sequence[Feeds]
-    """Every strategy takes these in turn."""
+    """Every strategy cycles through these inputs."""
     device: str
     threads: int
     settings: Settings = DEFAULTS
@@ -50,6 +56,8 @@ class Subject:
         return session
 
     def timed(self) -> Self:
+        """Return a copy of the subject with `costs_ms` measured."""
+
         def cost_ms(feeds: Feeds) -> float:
             began_ms = now_ms()
             session.run(None, feeds)
@@ -65,7 +73,11 @@ class Subject:
         return self.costs_ms[number % len(self.inputs)]
 
     def rate(self, results: Sequence[Result], began_ms: float, until_ms: float) -> float | None:
-        """In average inferences a second, so that a turn may end on any. None is to go on."""
+        """Inferences per second, or None if the turn must go on until another result arrives.
+
+        Each result is weighted by its input's cost relative to the average, so the rate does not
+        depend on which input the turn ends with.
+        """
         if not results or results[-1].ended_ms < until_ms:
             return None
         done = sum(self.cost_ms(result.number) for result in results) / np.mean(self.costs_ms)
@@ -78,7 +90,8 @@ def of_mixed_shapes(feeds: Feeds, specs: Sequence[TensorSpec]) -> list[Feeds]:
     def cropped(spec: TensorSpec, share: float) -> Any:
         value = feeds[spec.name]
         for axis, (declared, size) in enumerate(zip(spec.shape or (), value.shape, strict=False)):
-            if not isinstance(declared, int) and size > 4:  # Not a lone batch, nor colours.
+            # An axis of up to 4 is probably the batch or the colours, so it is not cropped.
+            if not isinstance(declared, int) and size > 4:
                 step = _STRIDE if value.ndim == 4 and size >= 4 * _STRIDE else 1
                 kept = size if share == 1 else max(step, round(size * share / step) * step)
                 value = value.take(range(kept), axis)

@@ -1,4 +1,8 @@
-"""The command line: `asyncinfer bench`, `plan`, `quantize` and `doctor`."""
+"""The command line: `asyncinfer bench`, `plan`, `quantize` and `doctor`.
+
+This file parses the arguments. Each command is the `run` function of the module with its name,
+which is imported only when that command is chosen.
+"""
 
 import argparse
 import importlib
@@ -21,7 +25,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # The commands run ORT in t
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows lacks most letters.
+    # On Windows a pipe's encoding lacks most of Unicode, so escape what it cannot print.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(importlib.import_module(f".{arguments.command}", __name__).run(arguments))
@@ -183,7 +188,7 @@ def _size(text: str) -> list[int]:
 
 
 def _numbers(text: str) -> list[float]:
-    """Each may be a fraction. They may be written as a list or a tuple is in Python."""
+    """Parse numbers or fractions such as 1/255, with or without the brackets of a Python list."""
     parts = re.findall(r"[^\s,()\[\]]+", re.sub(r"\s*/\s*", "/", text))
     fractions = [part.partition("/") for part in parts]
     try:

@@ -1,4 +1,9 @@
-"""`asyncinfer bench`: the frame-budget benchmark."""
+"""`asyncinfer bench`: compare ways of running a model beside a render loop.
+
+This file sets up the subject (the model under test, with its inputs), the scenes (simulated games)
+and the strategies (the ways to run the model). `_bench.harness` then measures them in rounds, in
+which each strategy gets one short run, called a turn.
+"""
 
 import functools
 import math
@@ -35,12 +40,14 @@ _TURN_S, _USUAL_SECONDS = 0.35, 5.0
 _USUAL_RUN_MS = 110_000.0
 """Unless `--seconds` is given, the scenes share this time, counted from the start."""
 _SIDE = 320
-"""Of the default model's pictures. A slow machine still gives several results in each turn."""
+"""The side of the default model's input, small enough for several results a turn on a slow CPU."""
 
 
 class _Lineup(NamedTuple):
+    """The strategies to compare in a scene."""
+
     strategies: list[Strategy]
-    """With asyncinfer last."""
+    """The rivals, and then asyncinfer."""
     layers: Layers | None
 
 
@@ -50,8 +57,9 @@ Rivals = Callable[[Subject], Iterable[Strategy]]
 def run(arguments: Namespace, more_rivals: Rivals = lambda _: ()) -> int:
     if unknown := set(arguments.scenes or ()) - set(LOADS):
         raise UsageError(f"there is no scene {unknown.pop()!r}; choose from {', '.join(LOADS)}")
-    # A GPU takes no cores to draw. Mesa's software driver takes all, and the system often puts its
-    # threads on one, so that whatever moves them about would seem to help frames.
+    # Keep Mesa's software driver to one thread, since a real GPU takes no cores to draw. By default
+    # the driver has a thread for each core, and the system often puts them all on one core. Any
+    # strategy that happened to spread them out would then seem to help the frames.
     os.environ.setdefault("LP_NUM_THREADS", "1")
     with ExitStack() as stack:
         _Benchmark(arguments, stack, more_rivals).run()
@@ -82,14 +90,16 @@ class _Benchmark:
         if self._decoder and (arguments.pipeline or arguments.mixed):
             raise UsageError(f"{self._name} is a language model: --prompts sets its inputs")
         if arguments.prompts and not self._decoder:
-            self._model.generator()  # It says what the model lacks.
+            # If this is not a language model, the call raises an error that says what it lacks.
+            self._model.generator()
             raise UsageError("--prompts takes the place of --shape and --example")
         if arguments.variant and (self._decoder or arguments.pipeline):
             raise UsageError("--variant is not for --pipeline or language models; run each alone")
         usual = _USUAL_SCENES[: 2 if self._decoder or arguments.variant else None]
         self._scenes = arguments.scenes or [*usual, *["gpu-bound"] * (plan.device != "cpu")]
         self._period_ms = 1000 / arguments.fps
-        # Before GL, whose libraries can keep a Vulkan driver from loading for the rivals.
+        # Open the device before GL, whose libraries can keep the rivals' Vulkan driver from
+        # loading.
         self._device = open_device(plan.device, {})
         self._context = self._open_context()
         self._renderer = Renderer(self._context) if self._context else None
@@ -148,7 +158,7 @@ class _Benchmark:
         return results, last_frames
 
     def _cases(self) -> dict[str, tuple[str, _Lineup]]:
-        """By title, a scene and who runs beside it."""
+        """Map each case's title to the name of its scene and the strategies that run beside it."""
         mixes = {name: name == "shapes" or self._arguments.mixed for name in self._scenes}
         lineups = {is_mixed: self._line_up(is_mixed) for is_mixed in set(mixes.values())}
         return {name: (name, lineup) for name in mixes if (lineup := lineups[mixes[name]])}
@@ -199,7 +209,11 @@ class _Benchmark:
         return _Lineup(made, Layers(subject, self._new_folder()) if has_layers else None)
 
     def _variants(self, subject: Subject) -> Iterator[Strategy]:
-        """The rivals run it too, so that what it gains is not credited to scheduling."""
+        """Yield every strategy again, for the `--variant` model.
+
+        The rivals run the variant too, so that its speed is not credited to asyncinfer's
+        scheduling.
+        """
         path, options = self._arguments.variant, load_options(self._arguments)
         model = self._runtime.load(path, example=subject.feeds(0), **options)
         model.wait_ready()
@@ -208,6 +222,7 @@ class _Benchmark:
             yield strategy
 
     def _mixed(self) -> tuple[Model, Subject]:
+        """Return a model and a subject whose inputs have several shapes, or raise `UsageError`."""
         model, subject = self._model, self._subject
         if self._arguments.pipeline:
             raise UsageError("a capture has one size, so --pipeline cannot mix shapes")
@@ -227,7 +242,8 @@ class _Benchmark:
 
     def _strategies(self, model: Model, subject: Subject) -> Iterator[Strategy]:
         arguments, runtime = self._arguments, self._runtime
-        may_spin = arguments.all or subject.is_reply  # It pays where operators are so small.
+        # Spinning threads help a language model, because its operators are very short.
+        may_spin = arguments.all or subject.is_reply
         processes = [name for name, (_, spins) in process.SETTINGS.items() if may_spin or not spins]
         if arguments.pipeline:
             assert self._renderer is not None

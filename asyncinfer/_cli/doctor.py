@@ -1,4 +1,4 @@
-"""`asyncinfer doctor`: what really loads on this machine, and what to do about the rest."""
+"""`asyncinfer doctor`: report which devices and GL drivers load, and how to fix the others."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from ..gl._api import Api
 from ..gl._cuda import Bridge
 
 _BUILDS = "onnxruntime-directml", "onnxruntime", "onnxruntime-gpu"
-"""Of those that are installed, the last is the one to keep."""
+"""The builds of ONNX Runtime. If several are installed, the latest in this list should stay."""
 _PACKAGES = (
     "asyncinfer", *reversed(_BUILDS), "onnxruntime-ep-webgpu", "cuda-bindings",
     "onnx", "numpy", "trio", "PyOpenGL",
@@ -59,13 +59,14 @@ def run(arguments: Namespace) -> int:
 
 
 def _unused(maker: str, devices: dict[str, dict[str, Any]]) -> str:
+    """Explain why the GPU from `maker` is not being used."""
     found = devices["cuda" if maker == "NVIDIA" else "webgpu"]
     lacking = "WebGPU found only a software adapter; install the GPU's own Vulkan driver"
     return f"this machine's {maker} GPU is unused: {lacking if found['loads'] else found['detail']}"
 
 
 def _try_device(name: str) -> dict[str, Any]:
-    """In a worker, as a program would, so that a driver that crashes is only a finding."""
+    """Open the device in a worker, as a program would, so that a driver may crash safely."""
     with Runtime(device=name, max_restarts=0) as runtime:
         _wait_for(lambda: runtime.device or RuntimePort.of(runtime).error)
         detail = runtime.device or RuntimePort.of(runtime).error or "the worker does not answer"

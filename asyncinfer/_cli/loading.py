@@ -23,7 +23,7 @@ console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
 def progress_bar() -> Progress:
-    """It is redrawn only when told, so that no thread of its own disturbs a measurement."""
+    """Make a progress bar that is redrawn only on request, so no thread disturbs a measurement."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     options: Any = {"transient": True, "auto_refresh": False, "disable": not console.is_terminal}
     return Progress(*columns, TimeElapsedColumn(), console=console, **options)
@@ -32,10 +32,10 @@ def progress_bar() -> Progress:
 class Loaded(NamedTuple):
     model: Model
     feeds: dict[str, Any]
-    """The inputs that it is planned for."""
+    """The inputs that the model was planned for."""
     spent_ms: dict[str, float]
     decoder: Decoder | None = None
-    """For a language model that is given no inputs, which is planned for a reply instead."""
+    """Set for a language model that was given no inputs, and was planned for a reply instead."""
 
 
 def open_runtime(arguments: Namespace, *, timeline: bool = False) -> Runtime:
@@ -56,6 +56,7 @@ def load_options(arguments: Namespace) -> dict[str, Any]:
 
 
 def load(runtime: Runtime, path: Path, arguments: Namespace) -> Loaded:
+    """Load a model and wait for its plan, with inputs from `--example` or made-up ones."""
     model = runtime.load(path, **load_options(arguments))
     _watch(model, lambda: model.inputs is not None)
     assert model.inputs is not None
@@ -73,7 +74,7 @@ def load(runtime: Runtime, path: Path, arguments: Namespace) -> Loaded:
     else:
         earlier_ms = ()
     _watch(model, lambda: model.status.phase == "ready")
-    # It also checks the inputs, and a failure says more than a missing plan would.
+    # Run one job, which also checks the inputs. Its error says more than a missing plan would.
     job = model.submit(feeds)
     job.wait()
     _watch(model, lambda: model.plan is not None and not model.status.is_planning)
@@ -84,6 +85,7 @@ def load(runtime: Runtime, path: Path, arguments: Namespace) -> Loaded:
 
 
 def _watch(model: Model, is_over: Callable[[], bool]) -> None:
+    """Show the model's progress until `is_over` returns true."""
     with progress_bar() as bar:
         task = bar.add_task("", total=1)
         while not is_over():

@@ -1,4 +1,4 @@
-"""`asyncinfer plan`: the slices, their costs, and where start-up time goes."""
+"""`asyncinfer plan`: print how a model is cut into slices, their costs, and start-up times."""
 
 import json
 from argparse import Namespace

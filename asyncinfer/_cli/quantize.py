@@ -1,4 +1,8 @@
-"""`asyncinfer quantize`: an int8 model whose error has been measured, or the reason for none."""
+"""`asyncinfer quantize`: write an int8 model whose error has been measured, or say why not.
+
+The search is in `_quantizing`. This file gives it the samples, and saves and reports the fastest
+model that it finds within the error bound.
+"""
 
 import json
 import tempfile
@@ -34,13 +38,14 @@ def run(arguments: Namespace) -> int:
     best = max(attempts, key=lambda attempt: attempt.speed_up or 0, default=None)
     if not best or not best.model or (best.speed_up or 0) < LEAST_SPEED_UP:
         raise ModelError(f"nothing was written: {_why_not(attempts, arguments.max_error)}")
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:  # So it is whole, or not there.
+    # Write a draft and rename it, so that the target is never left half written.
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         (draft := Path(folder, "model.onnx")).write_bytes(best.model.SerializeToString())
         draft.replace(target)
     counts = {"calibrated_on": len(search.calibration), "measured_on": len(search.held_out)}
     if arguments.json:
         found = asdict(replace(best, model=None)) | counts | {"model": str(target)}
-        # JSON has no infinity.
+        # JSON has no infinity or NaN, so a round trip turns those into null.
         print(json.dumps(json.loads(json.dumps(found), parse_constant=lambda _: None)))
     else:
         print(_as_text(best, len(search.held_out), target))

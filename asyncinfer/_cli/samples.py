@@ -31,7 +31,7 @@ _SYSTEM_FOLDERS = frozenset({
 
 
 def read_samples(arguments: Namespace, specs: tuple[TensorSpec, ...]) -> list[Sample]:
-    """Each is checked and converted as a job's inputs are. Repeats count once."""
+    """Read the samples, checked and converted as a job's inputs are. Duplicates are dropped."""
     path: Path = arguments.inputs
     options = {name: v for name in PICTURE_OPTIONS if (v := getattr(arguments, name)) is not None}
     if options and path.is_file():
@@ -68,6 +68,7 @@ def read_samples(arguments: Namespace, specs: tuple[TensorSpec, ...]) -> list[Sa
 
 
 def sample_files(path: Path) -> Iterator[Path]:
+    """Yield `path` and, if it is a folder, every image under it."""
     yield path
     if path.is_dir():
         yield from filter(_is_picture, _files(path, set(), []))
@@ -89,6 +90,7 @@ def _converted(given: Iterable[tuple[str, Any]], specs: tuple[TensorSpec, ...]) 
 
 
 def _for_one(spec: TensorSpec) -> TensorSpec:
+    """Return `spec` with a batch size of 1."""
     assert spec.shape
     return replace(spec, shape=(1, *spec.shape[1:]))
 
@@ -125,7 +127,8 @@ def _arrays(path: Path, specs: tuple[TensorSpec, ...]) -> dict[str, Any]:
     counts = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
     if len(set(counts.values())) > 1:
         raise InputError(f"the first axis runs over samples, but its lengths differ: {counts}")
-    # Samples that were joined along the batch axis are batches of one.
+    # An array of the input's own rank uses the batch axis for its samples, so give each sample a
+    # batch axis of length 1.
     return {n: a[:, None] if a.ndim == ranks[n] else a for n, a in arrays.items() if a.ndim}
 
 
@@ -156,7 +159,10 @@ def _is_picture(path: Path) -> bool:
 
 
 def _files(folder: Path, seen: set[Path], notes: list[str]) -> Iterator[Path]:
-    """It follows links, which may lead in a circle. Folders that it leaves out go in `notes`."""
+    """Yield the visible files under `folder`, and add a note for each folder that is left out.
+
+    Symbolic links are followed, and `seen` keeps them from leading in a circle.
+    """
     seen.add(folder.resolve())
     for path in sorted(folder.iterdir()):
         is_hidden = path.name.startswith(".") or path.name.lower() in _SYSTEM_FOLDERS

@@ -1,4 +1,9 @@
-"""The way back from a model's image to its source: for points, and for masks and other pictures."""
+"""Mapping a model's results back to the source picture.
+
+The model saw a resized image, perhaps cropped or with letterbox bars, as a `Placement` records.
+`to_source` undoes that for points and boxes. `unpad` does so for outputs that are grids of cells,
+such as masks and depth maps.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +15,17 @@ from .._vocabulary.errors import UsageError
 from .fitting import Layout, Placement, Rectangle
 
 _MOST_CORNERS = 4
-_LEAST_MASK = 48
-"""A square of this side is taken for a mask if the side divides the model's."""
-_LEAST_PICTURE = 256
+_MIN_MASK_SIDE = 48
+"""The least width at which a grid that is the model's image scaled down is taken for a mask."""
+_MIN_PICTURE_SIDE = 256
 """A grid with both sides this long is taken for a picture, whatever its proportions."""
 
 
 def to_source(placements: Sequence[Placement], coordinates: ArrayLike) -> NDArray[np.float64]:
-    """With several placements, the first axis of `coordinates` runs over them."""
+    """Convert x, y pairs from the model's pixels to the source's.
+
+    With several placements, the first axis of `coordinates` runs over them.
+    """
     try:
         points, count = np.asarray(coordinates, np.float64), len(placements)
     except (TypeError, ValueError) as error:
@@ -48,7 +56,10 @@ def to_source(placements: Sequence[Placement], coordinates: ArrayLike) -> NDArra
 def unpad(
     placement: Placement, output: NDArray[Any], layout: Layout | None
 ) -> tuple[NDArray[Any], Rectangle]:
-    """Gives a view of the output's cells that no bar touches, and the source pixels under them."""
+    """Cut the letterbox bars off an output.
+
+    Returns a view of the cells that no bar touches, and the rectangle of the source that they show.
+    """
     axis = _axis_of_rows(output.shape, placement.size, layout)
     (height, width), (area, content, size) = output.shape[axis : axis + 2], placement
     columns, x, wide = _cells(width, size[0], content.x, content.width, area.width)
@@ -78,7 +89,10 @@ def _is_in_proportion(height: int, width: int, size: tuple[int, int]) -> bool:
 
 
 def _axis_of_rows(shape: tuple[int, ...], size: tuple[int, int], layout: Layout | None) -> int:
-    """Unless `layout` says, rows and columns are the two axes that have the input's proportions."""
+    """Find the axis of an output that runs over rows. The axis after it runs over columns.
+
+    Unless `layout` says where they are, these are the two axes that have the input's proportions.
+    """
     first, last = len(shape) - 2, len(shape) - 3
     if layout:
         axes = [last if layout == "nhwc" and last >= 0 else first]
@@ -100,11 +114,16 @@ def _axis_of_rows(shape: tuple[int, ...], size: tuple[int, int], layout: Layout 
 
 
 def _is_a_picture(shape: tuple[int, ...], size: tuple[int, int]) -> bool:
-    """It errs towards points, since each row may hold all the landmarks of a hand or a face."""
+    """Whether an array given to `to_source` looks like a mask or a picture instead of points.
+
+    Doubtful shapes count as points, since one long row may hold all the landmarks of a hand or a
+    face.
+    """
     if len(shape) < 2 or shape[-1] <= _MOST_CORNERS * 2:
         return False
     height, width = shape[-2:]
     is_strided = size[0] % width == 0 and height * size[0] == width * size[1]
-    # In fewer than four axes, a small square may be as many people as each has numbers.
-    is_large = len(shape) > 3 or width >= _LEAST_MASK or width == size[0]
-    return (is_strided and is_large) or min(height, width) >= _LEAST_PICTURE
+    # With fewer than four axes, a small square may be points that happen to be square, such as 34
+    # people with 34 coordinates each.
+    is_large = len(shape) > 3 or width >= _MIN_MASK_SIDE or width == size[0]
+    return (is_strided and is_large) or min(height, width) >= _MIN_PICTURE_SIDE

@@ -1,4 +1,8 @@
-"""What a model's image input is, and where a source lands in it."""
+"""The geometry of fitting a source picture to a model.
+
+`ImageInput` works out the size, channels and layout of a model's image input from its declared
+shape. `Placement` says which part of the source is shown, and where it lands in that input.
+"""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -24,10 +28,13 @@ class Rectangle(NamedTuple):
     height: int
 
     def flipped(self, source_height: int) -> Rectangle:
+        """The same rectangle, with y counted from the opposite edge of the source."""
         return Rectangle(self.x, source_height - self.y - self.height, self.width, self.height)
 
 
 class ImageInput(NamedTuple):
+    """A model's image input, with every size known. `is_planar` means channels first (NCHW)."""
+
     name: str
     dtype: np.dtype[np.generic]
     shape: Shape
@@ -48,6 +55,7 @@ class ImageInput(NamedTuple):
         size: Sequence[int] | None,
         layout: Layout | None,
     ) -> ImageInput:
+        """Describe the input called `name`, or else the only one that may be an image."""
         if name is None:
             images = [s for s in specs if not s.optional and len(s.shape or ()) > 1]
             found = [spec for spec in images if len(spec.shape or ()) in (3, 4)] or images
@@ -62,7 +70,7 @@ class ImageInput(NamedTuple):
     def of(
         cls, spec: TensorSpec, size: Sequence[int] | None, layout: Layout | None, count: int
     ) -> ImageInput:
-        """For a batch of `count` images."""
+        """Describe `spec` as a batch of `count` images. `size` and `layout` fill its gaps."""
         declared = (None,) * 4 if spec.shape is None else spec.shape
         sizes = [size if isinstance(size, int) else None for size in declared]
         is_numeric = (
@@ -79,7 +87,8 @@ class ImageInput(NamedTuple):
             sizes, layout = [1, *sizes], "nchw"
         axes = _image_axes(spec, sizes)
         first, middle, last = (sizes[axis] for axis in axes)
-        # [1, 3, 1, H, W] may as well be three grey frames.
+        # A shape such as [1, 3, 1, H, W] could be one colour frame or three grey ones, so the
+        # caller must give the layout.
         is_odd = axes[0] != len(sizes) - 3
         if layout is None and (is_odd or (first in CHANNEL_COUNTS) == (last in CHANNEL_COUNTS)):
             raise UsageError(f"which axis of {spec} holds colours? Give layout='nchw' or 'nhwc'")
@@ -101,7 +110,10 @@ class ImageInput(NamedTuple):
 
 
 def _image_axes(spec: TensorSpec, sizes: list[int | None]) -> tuple[int, ...]:
-    """The last three axes that leave only ones of length 1, such as batch and time."""
+    """Find the three axes that hold the image, preferring later ones.
+
+    Every other axis, such as batch or time, must have length 1 or be dynamic.
+    """
     after_batch = range(len(sizes) > 3, len(sizes))
     for axes in reversed(list(combinations(after_batch, 3))):
         if all(size in (1, None) for axis, size in enumerate(sizes) if axis not in axes):
@@ -110,7 +122,7 @@ def _image_axes(spec: TensorSpec, sizes: list[int | None]) -> tuple[int, ...]:
 
 
 def planes_of(image: NDArray[Any], shape: tuple[int, int, int], is_planar: bool) -> NDArray[Any]:
-    """One image of a tensor as channels, height and width, however it is laid out."""
+    """View one image of a tensor with the axes channels, height and width, whatever its layout."""
     return image.reshape(shape) if is_planar else image.reshape(*shape[1:], -1).transpose(2, 0, 1)
 
 

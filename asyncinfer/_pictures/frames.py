@@ -1,4 +1,8 @@
-"""Reading PyAV's video frames and Qt's images where they lie, without importing either package."""
+"""Reading PyAV's video frames and Qt's images in place, without importing either package.
+
+Common formats become numpy views of the object's own memory. PyAV or Qt converts any other format
+first.
+"""
 
 from typing import Any, NamedTuple
 
@@ -14,12 +18,15 @@ _YUV_FORMATS = {
     "yuv444p": "i444", "yuvj444p": "i444", "nv12": "nv12", "nv21": "nv21", "yuyv422": "yuyv",
     "uyvy422": "uyvy", "yuv420p10le": "i010", "p010le": "p010",
 }  # fmt: skip
-"""By FFmpeg's names."""
+"""Maps FFmpeg's names of pixel formats to the keys of `yuv.FORMATS`."""
 _MATRICES = {
     0: "bt601", 1: "bt709", 2: "bt601", 4: "fcc", 5: "bt601", 6: "bt601", 7: "smpte240m",
     9: "bt2020",
 }  # fmt: skip
-"""By FFmpeg's `AVColorSpace`. With 0 or 2 a YUV frame does not say, and FFmpeg takes BT.601."""
+"""The colour matrix for each value of FFmpeg's `AVColorSpace`.
+
+A YUV frame with 0 or 2 does not name its matrix, and FFmpeg then assumes BT.601.
+"""
 _FULL_RANGE = 2
 """FFmpeg's `AVCOL_RANGE_JPEG`."""
 
@@ -91,7 +98,7 @@ def from_qt(given: Any) -> PackedFrame:
 
 
 def _orientation_of(frame: Any) -> Orientation:
-    """A phone's video says how to turn it in a matrix, which may also mirror it."""
+    """Read how a frame is to be rotated or mirrored from its display matrix, which phones set."""
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return Orientation()
     # The stored pixel (x, y) is shown at (a * x + c * y, b * x + d * y).
@@ -108,6 +115,9 @@ def _packed(
 
 
 def _rows(memory: Any, stride: int, count: int, length: int) -> NDArray[np.uint8]:
-    """Rows may be padded, and FFmpeg's `vflip` filter leaves them with a negative stride."""
+    """View `memory` as `count` rows of `length` bytes.
+
+    Rows may be padded, and FFmpeg's `vflip` filter leaves them with a negative stride.
+    """
     first = max(0, -stride * (count - 1))
     return np.ndarray((count, length), np.uint8, memory, first, (stride, 1))

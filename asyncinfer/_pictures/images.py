@@ -88,7 +88,7 @@ def _naming_the_cause(image: Image) -> Iterator[None]:
         raise
     except Exception as error:
         cause = str(error) or type(error).__name__
-        # Pillow trips over a file that it has let go of, with an error that does not say so.
+        # When the image's file has been closed, Pillow raises an error that does not say so.
         if isinstance(error, AssertionError | AttributeError) and getattr(image, "fp", 0) is None:
             cause = "its file was closed before its pixels were read; call load() while it is open"
         name = getattr(image, "filename", None)

@@ -1,4 +1,9 @@
-"""A camera frame, a screenshot or a crop of one, as a model's input."""
+"""`Picture`: a camera frame, a screenshot or a crop of one, as a model's input.
+
+The work has three steps. `Picture` checks the pixels and the options. When a job is submitted,
+`Copied.of` copies the region's bytes into a block of memory. Once the model's inputs are known,
+`Copied.fitted_to` describes the tensor that `resizing.render` is to make from that block.
+"""
 
 import functools
 import math
@@ -23,7 +28,7 @@ _ORDERS = get_args(Order) + get_args(YuvOrder)
 
 
 class Picture:
-    """Pixels and how to fit them to a model. It goes wherever an input array goes.
+    """Pixels and how to fit them to a model. Pass a picture wherever an input array is accepted.
 
     A list of pictures is a batch. Making one copies nothing: the call that takes it copies the
     region, and the worker does the rest. The model gets `(pixel * scale - mean) / std`, in the
@@ -50,7 +55,8 @@ class Picture:
         pad: Also shows through an image's transparent parts, unless the model takes alpha.
         region: x, y, width and height, from the top left. Its edges are rounded to pixels, and
             it is always at least one pixel wide and high.
-        size: The model's width and height, if it leaves them open. `layout` likewise.
+        size: The input's width and height, if the model does not fix them.
+        layout: "nchw" or "nhwc", if the input's shape does not show which axis holds the colours.
     """
 
     __slots__ = ("_order", "_pixels", "_recipe", "_region")
@@ -88,7 +94,7 @@ class Picture:
 
     @property
     def nbytes(self) -> int:
-        """What a job holds of it, at the most."""
+        """An upper bound on the bytes that a job holds for this picture."""
         return 4 * self._region.width * self._region.height
 
 
@@ -105,7 +111,7 @@ class PictureCopy(NamedTuple):
 
 
 class Copied:
-    """The pixels of one input's pictures, in one block that `owner` keeps."""
+    """The pixels of one input's pictures, copied into one block that `owner` keeps alive."""
 
     def __init__(self, block: Block, owner: NDArray[np.uint8], copies: list[PictureCopy]) -> None:
         self._block, self.owner, self._copies = block, owner, copies
@@ -120,13 +126,15 @@ class Copied:
         block, owner = allocate(sum([math.prod(stored.shape) for _, stored in sources]))
         copies, offset = [], 0
         for picture, (data, stored) in zip(pictures, sources, strict=True):
-            # The fourth byte of an array or a surface is often mere filling, so it hides nothing.
+            # The fourth byte of an array or a pygame surface is often just padding, so it counts as
+            # transparency only in images from PIL, PyAV and Qt.
             colours = picture._order, type(picture._pixels) in (Upright, PackedFrame)
             copies.append(PictureCopy(picture._recipe, picture._region, offset, stored, *colours))
             offset += reading.copy(data, np.ndarray(stored.shape, np.uint8, owner, offset))
         return cls(block, owner, copies)
 
     def fitted_to(self, spec: TensorSpec) -> tuple[Packed, list[Placement]]:
+        """Describe the tensor to make for the input `spec`, and where each picture lands in it."""
         tiles, placements, first, last = [], [], None, None
         for recipe, region, offset, stored, order, has_alpha in self._copies:
             if recipe is not last:
@@ -176,6 +184,7 @@ def _set_colours(pixels: Any, matrix: Matrix | None, full_range: bool | None) ->
 
 
 def _within(region: Any, width: int, height: int) -> Rectangle:
+    """Round `region` to whole pixels, and check that it lies within a picture of this size."""
     if region is None:
         return Rectangle(0, 0, width, height)
     try:

@@ -1,4 +1,8 @@
-"""Seeing what callers hold as rows of pixels, and copying them in the order of their memory."""
+"""Viewing the many kinds of picture as rows of bytes, and copying a region of one quickly.
+
+The copy is made on the caller's thread, so it keeps the order in which the bytes lie in memory. A
+`Stored` record describes that order, and any mirroring or transposing is left to `resizing`.
+"""
 
 import sys
 from typing import Any
@@ -18,13 +22,14 @@ Bytes = NDArray[np.uint8]
 
 
 def is_from(library: str, value: Any) -> bool:
+    """Whether the class of `value`, or a base of it, is from `library`. This imports nothing."""
     return library in sys.modules and any(
         kind.__module__.partition(".")[0] == library for kind in type(value).__mro__
     )
 
 
 def checked(pixels: Any, order: str) -> tuple[Any, int, int]:
-    """Gives what `as_stored` takes, and its width and height. Raises if it is no picture."""
+    """Check a picture. Returns it in a form that `as_stored` takes, with its width and height."""
     if type(pixels) is not np.ndarray:
         if is_from("av", pixels):
             return _with_size(from_pyav(pixels))
@@ -43,7 +48,8 @@ def checked(pixels: Any, order: str) -> tuple[Any, int, int]:
             raise InputError(f"the picture is empty: its size is {pixels.size}")
         return image, image.width, image.height
     height, width, _ = (rows := _as_rows(pixels)).shape
-    # A view would keep a pygame surface locked.
+    # Keep the original object unless it is an array, since a view would keep a pygame surface
+    # locked.
     return rows if type(pixels) is np.ndarray else pixels, width, height
 
 
@@ -75,7 +81,9 @@ def as_stored(pixels: Any, region: Rectangle) -> tuple[Bytes | list[Bytes], Stor
     if is_reversed := step < 0:
         rows, step = rows[..., ::-1], -step
     height, width, _ = shape = rows.shape
-    if (channels, across, step) == (3, 4, 1):  # The byte after the last pixel may not be there.
+    # Three colours in four bytes are copied as whole rows, padding included. Each row stops one
+    # byte short, because the byte after the last pixel may lie outside the buffer.
+    if (channels, across, step) == (3, 4, 1):
         shape, rows = (
             (height, width, 4),
             as_strided(rows, (height, 4 * width - 1), (rows.strides[0], 1)),
@@ -84,7 +92,7 @@ def as_stored(pixels: Any, region: Rectangle) -> tuple[Bytes | list[Bytes], Stor
 
 
 def copy(data: Bytes | list[Bytes], target: Bytes) -> int:
-    """Copies what `as_stored` gave, and gives the bytes that `target` takes."""
+    """Copy the bytes that `as_stored` returned into `target`, and return the size of `target`."""
     if isinstance(data, list):
         start = 0
         for plane in data:

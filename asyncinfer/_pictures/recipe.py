@@ -1,4 +1,8 @@
-"""What a model wants done to pixels: the options that `Picture` and `Capture` share."""
+"""The preprocessing options that `Picture` and `Capture` share, and their arithmetic.
+
+A `Recipe` holds the options once they have been checked. For a given model it yields `Levels`: a
+gain, a bias and a padding value for each channel, which `normalise` applies.
+"""
 
 import functools
 import sys
@@ -31,7 +35,7 @@ class Recipe(NamedTuple):
     align: Align
 
     def levels(self, count: int) -> Levels:
-        """For a model of so many channels."""
+        """Reduce the options to a gain, a bias and a padding value for each of `count` channels."""
 
         def each(name: str) -> NDArray[np.float64]:
             if len(numbers := getattr(self, name)) not in (1, count):
@@ -44,15 +48,19 @@ class Recipe(NamedTuple):
 
 
 def recipe_of(*options: Any) -> Recipe:
-    """Takes them in the order of a recipe's fields, as a caller wrote them."""
+    """Check a caller's options, given in the order of `Recipe`'s fields, and return the recipe."""
     try:
-        return _remembered(*options)
-    except TypeError:  # Lists and arrays cannot be looked up.
+        return _checked_with_cache(*options)
+    # Lists and arrays are not hashable, so they cannot use the cache.
+    except TypeError:
         return _checked(*options)
 
 
 def places_of(order: str) -> tuple[int, ...]:
-    """Where red, green, blue and alpha are; and equally, which of those each place holds."""
+    """The indices of red, green, blue and alpha in a pixel of this order.
+
+    The permutation is its own inverse, so it also says which colour each index holds.
+    """
     return (2, 1, 0, 3) if order == "bgr" else (0, 1, 2, 3)
 
 
@@ -64,7 +72,11 @@ def one_of(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
 def normalise(
     pixels: Sequence[NDArray[Any]], content: Rectangle, levels: Levels, planes: NDArray[Any]
 ) -> None:
-    """Fill the planes of a model's input from one of pixels each, with bars around `content`."""
+    """Write normalised pixels into `planes`, a model's input, and pad around `content`.
+
+    `pixels` has one plane for each of the model's channels, already resized to the size of
+    `content`.
+    """
     x, y, width, height = content
     for plane, read, gain, bias, pad in zip(
         planes, pixels, levels.gain, levels.bias, levels.pad, strict=True
@@ -73,7 +85,8 @@ def normalise(
             if bar.size:
                 bar[...] = cast(np.array(pad * gain + bias), plane.dtype)
         inside = plane[y : y + height, x : x + width]
-        if plane.dtype == np.float32:  # Several times as fast as looking levels up.
+        # Multiplying is several times as fast as the lookup table below.
+        if plane.dtype == np.float32:
             np.multiply(read, np.float32(gain), inside)
             if bias:
                 inside += np.float32(bias)
@@ -84,6 +97,7 @@ def normalise(
 
 
 def cast(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Convert to `dtype`. For an integer type, round the values and clip them to its range."""
     if dtype.kind in "iu":
         low, high = np.iinfo(dtype).min, np.nextafter(np.iinfo(dtype).max + 1.0, 0)
         values = np.rint(np.nan_to_num(values.astype(np.float64))).clip(low, high)
@@ -113,7 +127,7 @@ def _checked(
     return Recipe(fit, scale, mean, spread, _numbers("pad", pad), channels, size, layout, align)
 
 
-_remembered = functools.lru_cache(64)(_checked)
+_checked_with_cache = functools.lru_cache(64)(_checked)
 
 
 def _numbers(name: str, value: Any) -> tuple[float, ...]:

@@ -1,8 +1,9 @@
-"""From copied pictures to the tensor that the model takes, with Pillow.
+"""Resizing copied pictures with Pillow, to make the tensor that the model takes.
 
-The filter averages whole blocks of pixels, as many as fit into one of the model's, and is bilinear
-over those. `Capture`'s shader does the same. A YUV frame is resized plane by plane and only
-then converted, which leaves far fewer pixels to convert.
+The filter has two steps. It first averages blocks of source pixels, each as many whole pixels as
+fit into one of the model's, and then interpolates bilinearly between the blocks. `Capture`'s shader
+does the same. A YUV frame is resized plane by plane and only then converted to RGB, which leaves
+far fewer pixels to convert.
 """
 
 from typing import Any
@@ -20,14 +21,14 @@ from .recipe import LUMA, normalise, places_of
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom."""
 
-# In RGBA, Pillow would weigh colours by their alpha.
+# Four channels are opened as CMYK, because in RGBA Pillow would weigh the colours by their alpha.
 _MODES = {1: "L", 3: "RGB", 4: "CMYK"}
 _LARGEST_BLOCK = 1 << 15
 """Pillow averages in fixed point, which makes a block of more pixels than this too dark."""
 
 
 def render(packed: Packed, data: NDArray[np.uint8]) -> NDArray[Any]:
-    """`data` is the block that the pictures were copied to."""
+    """Make the tensor that `packed` describes, from the pictures copied into `data`."""
     tiles = packed.data
     assert type(tiles) is Tiles
     tensor = np.empty(packed.shape, packed.dtype)
@@ -65,7 +66,7 @@ def _channels(tile: Tile, data: NDArray[np.uint8]) -> list[NDArray[Any]]:
 
 
 def _from_yuv(tile: Tile, stored: StoredYuv, data: NDArray[np.uint8]) -> list[NDArray[Any]]:
-    """Gives red, green and blue. They are turned upright last, when they are small."""
+    """Return resized planes of red, green and blue. They are turned upright last, when small."""
     orientation, region = Orientation(*stored.orientation), Rectangle(*stored.region)
     x, y, wide, tall = orientation.stored(Rectangle(*tile.area), *orientation.size(*region[2:]))
     area = Rectangle(region.x + x, region.y + y, wide, tall)
@@ -76,7 +77,7 @@ def _from_yuv(tile: Tile, stored: StoredYuv, data: NDArray[np.uint8]) -> list[ND
         if across > 1 and min(wide // width, tall // height) in (0, 1, 3):
             # Blocks of 1 or 3 pixels would split chroma samples, by enough to show. Repeating the
             # samples first gives what FFmpeg and OpenCV do. In larger blocks it matters little.
-            # The factor puts a sample in both bytes of a word.
+            # Multiplying by 0x0101 puts a sample in both bytes of a word, which repeats it across.
             samples = (samples * np.uint16(0x0101)).view(np.uint8).repeat(down, 0)
             samples, left, top, across, down = samples[top:, left:][:tall, :wide], 0, 0, 1, 1
         box = left / across, top / down, (left + wide) / across, (top + tall) / down
@@ -127,6 +128,7 @@ def _places(order: str, stored: Stored) -> list[int]:
 
 
 def _opened(tile: Tile, stored: Stored, data: NDArray[np.uint8], as_rgba: bool) -> Image.Image:
+    """Make an upright PIL image of the tile's area from the copied bytes."""
     pixels = np.ndarray(stored.shape, np.uint8, data, tile.offset)
     if stored.is_planar:
         image = Image.merge(_MODES[len(pixels)], list(map(Image.fromarray, pixels)))

@@ -39,14 +39,14 @@ class Component(NamedTuple):
     plane: int
     word_bytes: int = 1
     shift: int = 0
-    """The bits of the word that lie below the sample's top eight."""
+    """How far to shift the word right to bring the sample's top eight bits into its low byte."""
 
 
 class YuvFormat(NamedTuple):
     components: tuple[Component, Component, Component]
     across: int = 2
     down: int = 2
-    """So many pixels, across and down, share their U and V."""
+    """A block of `across` by `down` pixels shares one U sample and one V sample."""
     bits: int = 8
 
     def sharing(self) -> Iterator[tuple[Component, int, int]]:
@@ -73,7 +73,8 @@ FORMATS = {
 @functools.lru_cache(64)
 def plane_shapes(format: str, width: int, height: int) -> tuple[tuple[int, int], ...]:
     """The rows of each plane, and the bytes in a row, for a frame of this size."""
-    # Where components share a plane, chroma comes last and so decides: it rounds odd sizes up.
+    # Where components share a plane, the last one sets its shape. That is a chroma component, which
+    # rounds an odd size up to whole samples.
     shapes = {
         component.plane: (-(-height // down), -(-width // across) * component.word_bytes)
         for component, across, down in FORMATS[format].sharing()
@@ -90,7 +91,7 @@ class YuvFrame:
     width: int
     height: int
     matrix: str | None = "bt601"
-    """None if the frame names one that is not known here."""
+    """The colour matrix, or None if the frame names one that is not supported."""
     full_range: bool = False
     orientation: Orientation = Orientation()  # noqa: RUF009 (a tuple is safe to share)
 
@@ -113,6 +114,7 @@ def _parts(
     colours: tuple[str, bool],
     orientation: Orientation,
 ) -> tuple[list[tuple[slice, slice]], StoredYuv]:
+    """Return the rows and bytes of each plane that cover `region`, and how to read their copy."""
     format, (x, y, width, height) = FORMATS[name], orientation.stored(region, *size)
     # A part begins where a chroma sample does, which may be a pixel before the region.
     inside = Rectangle(x % format.across, y % format.down, width, height)

@@ -1,7 +1,12 @@
-"""Pixels to and from OpenGL without a stall: GL 3.3 core and later, and GLES 3.
+"""Move pixels to and from OpenGL without stalling the render thread.
+
+`Capture` feeds rendered frames to a model, `Readback` reads pixels into arrays, `Upload` writes
+images to a texture, and `FrameTimer` tells the scheduler when the GPU finishes each frame. They
+need OpenGL 3.3 core or later, or OpenGL ES 3.
 
 Make and use these objects on the thread where their context is current. They make GL calls only
-inside your calls, and leave the context's state as they found it. Close them before the context.
+inside your calls, and leave the context's state as they found it. Close them before you destroy the
+context.
 """
 
 from ._capture import Capture

@@ -1,8 +1,9 @@
-"""A private table of GL entry points, found through PyOpenGL.
+"""A private table of GL entry points, found through PyOpenGL and called through ctypes.
 
-PyOpenGL's own wrappers read and clear the host's error flag, obey global switches that are the
-host's to set, and turn on debug output. These do none of that. Nothing here calls glGetError, so
-every argument is checked first, by queries that cannot fail.
+PyOpenGL's own wrappers read and clear the GL error flag, obey global switches and turn on debug
+output. All of those belong to the host (the program that uses asyncinfer), so this package calls
+the driver directly. It never calls glGetError, and so it checks every argument beforehand, with
+queries that cannot fail.
 """
 
 import ctypes
@@ -26,7 +27,7 @@ _TYPES = {
     "p": ctypes.c_void_p,
     "s": ctypes.c_char_p,
 }
-# The result's type, then those of the arguments.
+# Each letter is a key of `_TYPES`. The first is the result's type, and the rest are the arguments'.
 _SIGNATURES = {
     "ActiveTexture": "vu", "AttachShader": "vuu", "BindBuffer": "vuu", "BindFramebuffer": "vuu",
     "BindSampler": "vuu", "BindTexture": "vuu", "BindVertexArray": "vu",
@@ -60,6 +61,7 @@ else:
 
 
 def find(name: str, signature: str) -> Callable[..., Any]:
+    """Look up a GL function. `signature` is written as in `_SIGNATURES`."""
     from OpenGL.platform import PLATFORM
 
     platform: Any = PLATFORM
@@ -80,7 +82,10 @@ def current_context() -> int:
 
 
 class Api:
-    """The context that is current when this is made. `api.BindBuffer` is `glBindBuffer`."""
+    """The functions and capabilities of the context that is current when this object is made.
+
+    Functions are looked up on first use, and lose their prefix: `api.BindBuffer` is `glBindBuffer`.
+    """
 
     def __init__(self) -> None:
         self._context, self._thread = current_context(), threading.get_ident()
@@ -115,6 +120,7 @@ class Api:
         return function
 
     def has(self, version: tuple[int, int], *extensions: str) -> bool:
+        """Whether the context is desktop GL of at least `version`, or has one of `extensions`."""
         in_core = not self.is_gles and self.version >= version
         return in_core or not self.extensions.isdisjoint(extensions)
 
@@ -122,6 +128,7 @@ class Api:
         return current_context() == self._context
 
     def check(self) -> None:
+        """Raise `GLError` unless this object's context is current on the calling thread."""
         context = current_context()
         if context == self._context:
             return
@@ -143,15 +150,18 @@ class Api:
         return float(self._reals[0])
 
     def query(self, function: Callable[..., Any], *arguments: int) -> int:
+        """Call a GL function whose last argument receives an integer, and return that integer."""
         function(*arguments, self._integers)
         return int(self._integers[0])
 
     def wide_query(self, function: Callable[..., Any], *arguments: int) -> int:
+        """Like `query`, for a 64-bit integer."""
         value = ctypes.c_int64()
         function(*arguments, ctypes.byref(value))
         return value.value
 
     def make(self, generate: Callable[..., Any]) -> int:
+        """Create one GL object with a function such as `GenBuffers`, and return its name."""
         return self.query(generate, 1)
 
     def delete(self, delete: Callable[..., Any], name: int) -> None:

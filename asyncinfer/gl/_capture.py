@@ -1,8 +1,11 @@
-"""A rendered frame to a model's input.
+"""`Capture`, which turns a rendered frame into a model's input.
 
-Shaders resize the frame and lay it out as the tensor, and a fenced pixel buffer brings that back.
-A software renderer would run those shaders while the render thread waits. There the pixels are
-read as they are, and the worker fits them as it does a `Picture`.
+Shaders resize the frame and lay it out as the model's tensor. The result is read into a slot (a
+pixel buffer with a fence; see `_ring`), and pushed to the stream once the GPU has finished. On CUDA
+the tensor may instead go to a lease, which is GPU memory shared with the worker (see `_cuda`).
+
+A software renderer would run those shaders while the render thread waits. With such a renderer the
+pixels are usually read unchanged, and the worker resizes them as it does a `Picture`.
 """
 
 import functools
@@ -28,15 +31,18 @@ from ._source import WORDS, Target, rectangle
 from ._state import Borrowed
 
 _TEXEL_BYTES = 16
-_LARGEST_BOX = 1024
-"""Texels for one fragment to average. Drivers cut long loops short, and GPUs crawl on them."""
+_MAX_TEXELS_AVERAGED = 1024
+"""The most texels that one fragment may average. Larger reductions take one pass for each axis.
+
+Drivers cut long shader loops short, and GPUs run them very slowly.
+"""
 
 
 class Capture(ReadRing):
     """Feeds a stream from a framebuffer or texture. Size, layout and type come from the model.
 
-    The model gets `(pixel * scale - mean) / std`, where a pixel runs from 0 to 255. Making one
-    compiles shaders, so do it outside the loop.
+    The model gets `(pixel * scale - mean) / std`, where a pixel runs from 0 to 255. Making a
+    `Capture` compiles shaders, so do that outside the render loop.
 
     Args:
         fit: "stretch", "letterbox" (with bars of `pad`, a pixel value) or "crop".
@@ -44,7 +50,9 @@ class Capture(ReadRing):
         mean: One number or one per channel, in the model's order; `std` and `pad` likewise.
         channels: The model's order of colours. A model of one channel gets luma.
         input: The image input's name, if the model has several that could be it.
-        size: The model's width and height, if it leaves them open. `layout` likewise.
+        size: The input's width and height, if the model does not fix them.
+        layout: "nchw" or "nhwc", if the input's shape does not show which axis holds the colours.
+        buffers: How many frames may be on their way back from the GPU at once.
         keep_source: Read the whole frame back too, as `Job.source`.
     """
 
@@ -71,7 +79,7 @@ class Capture(ReadRing):
         super().__init__(buffers)
         api = self._api
         self._image: ImageInput | None = None
-        self._resize, self._shorten = Pass(api, RESIZE), Pass(api, RESIZE_WORDS)
+        self._resize, self._resize_height = Pass(api, RESIZE), Pass(api, RESIZE_WORDS)
         self._pack = Pass(api, PACK)
         self._narrowed, self._resized, self._packed = Target(api), Target(api), Target(api)
         self._vertex_array = api.make(api.GenVertexArrays)
@@ -95,10 +103,11 @@ class Capture(ReadRing):
         top_down: bool = False,
         inputs: Mapping[str, Any] | None = None,
     ) -> bool:
-        """Capture the source as it is now if the stream has a use for it, and say whether it had.
+        """Capture the source as it is now, if the stream wants an input. Returns whether it did.
 
-        Call it every frame. The arguments are those of `Readback.request`; `inputs` holds the
-        model's other inputs, if any. A later `request` or `Stream.poll` passes the frame on.
+        Call this every frame. The arguments are those of `Readback.request`, and `inputs` holds the
+        model's other inputs, if it has any. A later call of `request` or `Stream.poll` passes the
+        captured frame on to the stream.
         """
         self._check()
         self._stream.check()
@@ -124,8 +133,9 @@ class Capture(ReadRing):
     ) -> Job:
         """Capture the source, and wait under trio or asyncio for its finished job.
 
-        No newer input takes its place. The context must be current whenever this task runs. In a
-        spawned coroutine, the source is read at the frame's end mark.
+        The stream never drops this frame for a newer one. Cancelling the wait cancels the job. The
+        context must be current whenever this task runs. In a spawned coroutine, the source is read
+        when the frame ends.
         """
         if not self._read_model():
             await self._stream.ready()
@@ -136,7 +146,8 @@ class Capture(ReadRing):
         try:
             await job
         finally:
-            job.cancel()  # If the wait was given up, nobody else could.
+            # A caller who gave up the wait never gets the job, and so could not cancel it.
+            job.cancel()
         return job
 
     def _abandon(self, result: Any) -> None:
@@ -147,6 +158,7 @@ class Capture(ReadRing):
             self._collect(len(self._slots))
 
     def _read_model(self) -> bool:
+        """Work out the image input once the model's inputs are known. Returns whether they are."""
         if self._image is None and (specs := self._stream.inputs) is not None:
             image = ImageInput.read(specs, self._input, self._recipe.size, self._recipe.layout)
             if (
@@ -172,6 +184,7 @@ class Capture(ReadRing):
         inputs: Mapping[str, Any] | None,
         is_awaited: bool,
     ) -> Transfer | None:
+        """Start one capture. Returns None if the area is empty or every slot is in use."""
         api, image, began_ms = self._api, self._image, now_ms()
         assert image is not None
         area = rectangle(api, size, region, top_down)
@@ -197,9 +210,12 @@ class Capture(ReadRing):
         is_direct = self._bridge.is_open() and self._stream.is_on_cuda
         with Borrowed(api) as state:
             source.bind(state, framebuffer, texture, depth=False)
-            # The worker takes only bytes, and reading a grey source would make it red.
+            # A software renderer still needs the shaders for some sources: the worker resizes only
+            # 8-bit pixels, and a grey source that is read as RGBA comes out red.
             if not api.is_software or is_direct or not source.fits_bytes or source.is_grey:
-                return self._shade(state, slot, origin, area, whole, top_down, is_direct, push)
+                return self._read_through_shaders(
+                    state, slot, origin, area, whole, top_down, is_direct, push
+                )
             copied = self._read_as_it_is(state, origin, region, whole, top_down)
         self._runtime.report_path("pbo")
         return self._begin_without_gpu(slot, lambda: push(lambda: copied))
@@ -207,7 +223,7 @@ class Capture(ReadRing):
     def _read_as_it_is(
         self, state: Borrowed, origin: Origin, region: Rectangle, whole: Rectangle, top_down: bool
     ) -> Copied:
-        """Read `region`, which counts from the top left, straight into the worker's memory."""
+        """Read `region`, counted from the top left, straight into memory shared with the worker."""
         api, source = self._api, self._source
 
         def read(area: Rectangle, target: NDArray[np.uint8]) -> None:
@@ -227,7 +243,7 @@ class Capture(ReadRing):
         stored = Stored((area.height, area.width, 4), 4, is_bottom_up=not top_down)
         return Copied(block, pixels, [PictureCopy(self._recipe, region, 0, stored)])
 
-    def _shade(
+    def _read_through_shaders(
         self,
         state: Borrowed,
         slot: Slot,
@@ -238,7 +254,11 @@ class Capture(ReadRing):
         is_direct: bool,
         push: Callable[[Callable[[], Placed]], Job],
     ) -> Transfer:
-        """Make the tensor on the GPU, and start bringing it back. `area` counts as GL does."""
+        """Make the tensor on the GPU, and start reading it back.
+
+        `area` is in GL's coordinates. `is_direct` says that the tensor may go to the worker through
+        CUDA memory.
+        """
         api, image, source, placement = self._api, self._image, self._source, origin.placement
         assert image is not None
         row, lease = image.width * (1 if image.is_planar else image.channels), None
@@ -250,7 +270,8 @@ class Capture(ReadRing):
         source.resolve(state, whole if source_bytes else area, whole[2:])
         state.plain_drawing(self._vertex_array)
         self._draw_resized(state, placement, None if top_down else whole.height)
-        # Bytes of the picture alone are the least to move, unless they would lose something.
+        # One byte per value, without the letterbox bars, is the least data to read back. Floats are
+        # needed if the source has more precision, or if the tensor goes straight to CUDA.
         as_bytes, is_grey = lease is None and source.fits_bytes, source.is_grey
         texels = self._draw_packed(state, placement.content, as_bytes)
         nbytes = texels[0] * texels[1] * _TEXEL_BYTES
@@ -284,7 +305,10 @@ class Capture(ReadRing):
         return transfer
 
     def _draw_resized(self, state: Borrowed, placement: Placement, top: int | None) -> None:
-        """`top` is GL's y at the top of a bottom-up source. The result is always top-down."""
+        """Draw the resized source into `_resized`, with its top row first.
+
+        `top` is GL's y at the top edge of a bottom-up source, or None for a top-down source.
+        """
 
         def numbers(extent: Sequence[int], size: Sequence[int], *, is_source: bool) -> list[float]:
             corner = [x, y, 1, 0] if top is None else [x, top - 1 - y, -1, 0]
@@ -293,17 +317,18 @@ class Capture(ReadRing):
             return [*(corner if is_source else [0, 0, 1, 0]), *extent, *size, *kind, *block]
 
         (x, y, *extent), size, source = placement.area, placement.content[2:], self._source
-        is_large = max(extent[0] / size[0], 1) * max(extent[1] / size[1], 1) > _LARGEST_BOX
+        is_large = max(extent[0] / size[0], 1) * max(extent[1] / size[1], 1) > _MAX_TEXELS_AVERAGED
         first = (size[0], extent[1]) if is_large else size
         (self._narrowed if is_large else self._resized).draw_to(state, WORDS, *first)
         self._resize.draw(state, source.copy.texture, first, numbers(extent, first, is_source=True))
         if is_large:
             self._resized.draw_to(state, WORDS, *size)
-            self._shorten.draw(
+            self._resize_height.draw(
                 state, self._narrowed.texture, size, numbers(first, size, is_source=False)
             )
 
     def _draw_packed(self, state: Borrowed, content: Rectangle, as_bytes: bool) -> tuple[int, int]:
+        """Draw `_resized` into `_packed` in the tensor's layout. Returns the size in texels."""
         image = self._image
         assert image is not None
         planes, interleaved = (image.channels, 1) if image.is_planar else (1, image.channels)
@@ -317,7 +342,10 @@ class Capture(ReadRing):
         return texels
 
     def _tensor(self, rows: NDArray[np.uint8], content: Rectangle, as_bytes: bool) -> Placed:
-        """Write what was read straight into shared memory. This runs off the render thread."""
+        """Write the rows that were read back into shared memory, as the model's input.
+
+        This runs on the copier thread, unless the transfer is small.
+        """
         image = self._image
         assert image is not None
         placed, count = self._runtime.place(image.dtype, image.shape), image.channels
@@ -335,7 +363,7 @@ class Capture(ReadRing):
     def _release(self) -> None:
         self._stream.on_poll.remove(self._advance_if_current)
         super()._release()
-        passes = self._resize, self._shorten, self._pack
+        passes = self._resize, self._resize_height, self._pack
         for part in (*passes, self._narrowed, self._resized, self._packed, self._bridge):
             part.delete()
         self._api.delete(self._api.DeleteVertexArrays, self._vertex_array)

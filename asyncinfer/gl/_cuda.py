@@ -1,8 +1,12 @@
-"""Moving tensors between GL buffers and the worker's CUDA memory, without touching the host's.
+"""Moving tensors between GL buffers and the worker's CUDA memory, without leaving the GPU.
 
-The worker has no GL context, so the host copies, on a CUDA stream of its own, between a GL buffer
-and memory that it shares with the worker. None of this is used until a test pattern has made the
-whole round trip.
+The worker process has no GL context. So the host (the user's process) does the copying, on a CUDA
+stream of its own, between a slot (a GL buffer with a fence) and CUDA memory that it shares with the
+worker. That memory comes from a small pool, and a lease is one block of the pool on loan for one
+tensor.
+
+None of this is used until it has passed a trial, in which a test pattern goes from GL to the worker
+and back.
 """
 
 import math
@@ -28,7 +32,7 @@ from ._state import Borrowed
 if TYPE_CHECKING:
     from .._transport.cuda import Driver
 
-_POOL = 8
+_POOL_BLOCKS = 8
 _PATTERN = np.random.default_rng(0).integers(0, 256, 4096, np.uint8)
 
 
@@ -39,7 +43,7 @@ class _Memory(NamedTuple):
 
 
 class Lease:
-    """A tensor in shared CUDA memory, which goes back to the pool with the last reference."""
+    """A tensor in shared CUDA memory, which returns to the pool when the lease is collected."""
 
     output = ""
     """The model output that the worker is to copy here, if any."""
@@ -56,6 +60,7 @@ class Lease:
         self.bridge.driver.sleep_until(self.memory.event)
 
     def download(self) -> NDArray[Any]:
+        """Copy the tensor from the GPU into an array."""
         if self.bridge.is_deleted:
             raise UsageError("this input was in GPU memory, which closing the Capture has freed")
         data = self.bridge.driver.read(self.memory.address, self.nbytes)
@@ -63,7 +68,11 @@ class Lease:
 
 
 class Bridge:
-    """What may be slow, such as loading the driver and allocating, is left to `helper`."""
+    """Owns the pool of shared CUDA memory, runs the trial, and copies to and from GL buffers.
+
+    Slow work, such as opening the device and allocating, runs on the `helper` executor so that the
+    render thread does not wait for it. `verdict` says in words how the trial ended.
+    """
 
     driver: Driver
 
@@ -79,7 +88,8 @@ class Bridge:
         self._pooled_size = 0
         self._resources: dict[Slot, Any] = {}
         if runtime.may_use_cuda and sys.platform != "win32":
-            # Importing holds the GIL for many frames, on whichever thread.
+            # Import the bindings now, during set-up. The import holds the GIL for many frames, so
+            # it would stall the render loop even from the helper thread.
             with suppress(ImportError, RuntimeError):
                 from .._transport.cuda import load_driver
 
@@ -90,11 +100,12 @@ class Bridge:
         return self._trial is None
 
     def is_open(self) -> bool:
-        """Whether the trial has been passed. Asking takes it a step on."""
+        """Advance the trial, and return whether it has been passed."""
         self.advance()
         return self._is_open
 
     def advance(self) -> None:
+        """Run the trial as far as it can go without waiting."""
         if self._trial is not None:
             try:
                 next(self._trial)
@@ -104,12 +115,16 @@ class Bridge:
                     self.verdict = str(end)
 
     def lease(self, shape: Shape, dtype: np.dtype[Any]) -> Lease | None:
-        """From any thread. Gives None while the pool is being filled or is all in use."""
+        """Borrow memory for one tensor. Any thread may call this.
+
+        Returns None while the pool is being filled or is all in use, and for a tensor that is too
+        large. The first request sets the size of the pool's blocks.
+        """
         size = math.prod(shape) * dtype.itemsize
         if not self._pooled_size:
             self._pooled_size = size
             self._helper.submit(
-                lambda: self._free.extend(self._allocate(size) for _ in range(_POOL))
+                lambda: self._free.extend(self._allocate(size) for _ in range(_POOL_BLOCKS))
             )
         if not self._free or size > self._pooled_size:
             return None
@@ -118,7 +133,11 @@ class Bridge:
         return lease
 
     def copy(self, slot: Slot, lease: Lease, *, to_gl: bool) -> None:
-        """Queue a copy, ahead of later GL work. Mapping waits for the slot's fence."""
+        """Queue a copy between a slot and a lease, ahead of any later GL work.
+
+        Call this only once the slot's fence has passed, because mapping the buffer would otherwise
+        wait for the GPU.
+        """
         driver = self.driver
         if slot not in self._resources:
             self._resources[slot] = driver.register(slot.name)
@@ -134,7 +153,8 @@ class Bridge:
         for slot in self._trial_slots:
             slot.delete()
         if hasattr(self, "driver"):
-            # Memory must outlive the worker's use of it, so the worker's answer frees it.
+            # The worker may still be using the memory, so free it only once the worker has
+            # answered.
             buffers = [memory.buffer for memory in self._memories]
             self._runtime.ask(messages.Forget, buffers).add_done_callback(self._free_all)
 
@@ -158,7 +178,10 @@ class Bridge:
         ]
 
     def _try(self) -> Iterator[None]:
-        """GL to CUDA, through the worker, and back to GL, yielding wherever it would wait."""
+        """Run the trial: send a test pattern from GL to CUDA, through the worker, and back to GL.
+
+        The generator yields wherever it would otherwise wait, and `advance` resumes it.
+        """
         while self._runtime.device is None:
             yield
         kind, _, index = self._runtime.device.partition(":")
@@ -177,7 +200,7 @@ class Bridge:
                 slot.bind(state, _PATTERN.size, persistent=False)
         outward.memory(_PATTERN.size)[:] = _PATTERN
         outward.unmap()
-        yield from _fenced(outward)
+        yield from _until_gpu_done(outward)
         self.copy(outward, there, to_gl=False)
         yield from _until(copying := self._helper.submit(there.sleep))
         copying.result()
@@ -185,13 +208,13 @@ class Bridge:
         if not echo.result():
             raise DeviceError("the worker cannot open this process's CUDA memory")
         self.copy(homeward, back, to_gl=True)
-        yield from _fenced(homeward)
+        yield from _until_gpu_done(homeward)
         self._is_open = np.array_equal(homeward.memory(_PATTERN.size), _PATTERN)
         self.verdict = f"a test pattern came back {'whole' if self._is_open else 'damaged'}"
         homeward.unmap()
 
 
-def _fenced(slot: Slot) -> Iterator[None]:
+def _until_gpu_done(slot: Slot) -> Iterator[None]:
     slot.fence()
     while not slot.has_passed():
         yield

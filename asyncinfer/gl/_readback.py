@@ -1,4 +1,10 @@
-"""Reading pixels and buffers back, frames later, in place of waiting for them."""
+"""Reading pixels and buffers back from the GPU without waiting for it.
+
+Each read is a transfer. The GPU writes into a slot (a pixel buffer with a fence; see `_ring`). A
+later call finds that the fence has passed and starts copying the bytes out, and the slot is free
+again once the result has been collected. `ReadRing` has this logic, which `Readback` and `Capture`
+share.
+"""
 
 import math
 from collections import deque
@@ -37,25 +43,30 @@ _GLES_DEPTHS: dict[int, tuple[int, np.dtype[Any]]] = {
 
 @dataclass(frozen=True)
 class Pixels:
+    """The result of one read, with the tag that its request gave."""
+
     array: NDArray[Any]
-    """The caller's to keep. An image's first row is its top one."""
+    """The caller owns this array and may keep it. An image's first row is its top one."""
     tag: Any
 
 
 @dataclass(eq=False)
 class Transfer:
+    """One read, from the GL call that starts it until its result is collected."""
+
     slot: Slot
     size: int
     convert: Callable[[NDArray[np.uint8]], Any]
-    """Takes the mapped bytes, perhaps on another thread, and must keep no view of them."""
+    """Makes the result from the mapped bytes, perhaps on another thread. It must keep no view."""
     hand_over: Callable[[], None] | None = None
-    """Takes the place of mapping the bytes."""
+    """If set, this is called once the fence has passed, to copy the slot to CUDA memory."""
     copy: Future[Any] | None = None
     owner: Literal["poll", "awaiter", "nobody"] = "poll"
+    """Who collects the result. It is "nobody" once the awaiting task has stopped waiting."""
 
 
 class ReadRing(Ring):
-    """Transfers end in the order in which they began."""
+    """A ring of slots for reading. Its transfers finish in the order in which they began."""
 
     def __init__(self, buffers: int) -> None:
         super().__init__(buffers, reading=True)
@@ -71,7 +82,11 @@ class ReadRing(Ring):
         return self._transfers[-1]
 
     def _begin_without_gpu(self, slot: Slot, finish: Callable[[], Any]) -> Transfer:
-        """For pixels that have been read already. The slot only keeps their place in the ring."""
+        """Queue a transfer whose pixels have already been read.
+
+        No data passes through the slot. It is taken so that this transfer counts against the ring's
+        size as others do.
+        """
         slot.is_taken = True
         self._transfers.append(transfer := Transfer(slot, 0, lambda _: finish()))
         self._advance()
@@ -118,10 +133,10 @@ class ReadRing(Ring):
         return results
 
     def _abandon(self, result: Any) -> None:
-        """Its awaiter has gone."""
+        """Dispose of a result that no task is waiting for any more. By default, do nothing."""
 
     async def _await(self, begin: Callable[[], Transfer | None]) -> Any:
-        """The source is read as soon as it has been drawn and the ring has a free buffer."""
+        """Call `begin` once the frame is drawn and a slot is free, then wait for the result."""
         loop = current_loop()
         transfer: Transfer | None = None
 
@@ -159,7 +174,11 @@ class ReadRing(Ring):
 
 
 class Readback(ReadRing):
-    """Reads framebuffers, textures and buffer objects through a ring of `buffers` PBOs."""
+    """Reads framebuffers, textures and buffer objects without waiting for the GPU.
+
+    Call `request` to start a read, and `poll` in later frames to collect it. Each read occupies one
+    of `buffers` pixel buffer objects (PBOs) until it has been collected.
+    """
 
     def __init__(self, buffers: int = 4) -> None:
         super().__init__(buffers)

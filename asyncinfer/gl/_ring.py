@@ -1,4 +1,9 @@
-"""A ring of pixel buffers with fences, and the thread that does their large copies."""
+"""The ring of pixel buffers that `Readback`, `Capture` and `Upload` are built on.
+
+A slot is one pixel buffer object with a fence, which tells when the GPU has finished with the
+buffer. A ring has several slots, so that a new transfer can start while earlier ones are under way.
+It also has a copier thread, which keeps large copies off the render thread.
+"""
 
 import ctypes
 from collections.abc import Callable
@@ -19,7 +24,10 @@ INLINE_BYTES = 64 << 10
 
 
 class Slot:
-    """One buffer. It is mapped only once its fence has passed, so mapping never waits."""
+    """One pixel buffer and its fence.
+
+    The buffer's memory is used only once the fence has passed, so using it never waits for the GPU.
+    """
 
     def __init__(self, api: Api, *, reading: bool) -> None:
         self.name = self.capacity = 0
@@ -32,7 +40,11 @@ class Slot:
         self._is_persistent = False
 
     def bind(self, state: Borrowed, size: int, *, persistent: bool = True) -> None:
-        """Bind the buffer, with room for `size` bytes."""
+        """Bind the buffer, first replacing it if it has no room for `size` bytes.
+
+        A `persistent` buffer stays mapped for its whole life, where the driver allows that.
+        Changing this setting also replaces the buffer.
+        """
         api, persistent = self._api, persistent and self._api.maps_persistently
         if size <= self.capacity and persistent == self._is_persistent:
             state.buffer(self._target, self.name)
@@ -55,9 +67,11 @@ class Slot:
         self._fence = self._api.FenceSync(E.SYNC_GPU_COMMANDS_COMPLETE, 0)
         if not self._fence:
             raise lost("glFenceSync gave no fence")
-        self._api.Flush()  # With no swap to do it, a fence might never reach the GPU.
+        # A program that never swaps buffers might otherwise never send the fence to the GPU.
+        self._api.Flush()
 
     def has_passed(self) -> bool:
+        """Whether the GPU has passed the last fence, or there is none. This never waits."""
         if self._fence:
             status = self._api.ClientWaitSync(self._fence, 0, 0)
             if status == E.TIMEOUT_EXPIRED:
@@ -114,7 +128,7 @@ class Owner:
         self._is_closed = False
 
     def close(self) -> None:
-        """Delete the GL objects. Call it while the context lives; it waits for a copy under way."""
+        """Delete the GL objects, once any copy under way ends. The context must be current."""
         if not self._is_closed:
             self._api.check()
             self._is_closed = True
@@ -136,12 +150,14 @@ class Owner:
 
 
 class Ring(Owner):
+    """Owns `buffers` slots and the copier thread."""
+
     def __init__(self, buffers: int, *, reading: bool) -> None:
         if not hasattr(buffers, "__index__") or buffers < 1:
             raise UsageError(f"buffers must be a whole number from 1, not {buffers!r}")
         super().__init__()
         self.dropped = 0
-        """Requests that found every buffer in use."""
+        """The number of requests that were dropped because every buffer was in use."""
         self._slots = [Slot(self._api, reading=reading) for _ in range(buffers)]
         self._copier = ThreadPoolExecutor(1, "asyncinfer copier", threads.never_preempt)
         self._copier.submit(int)  # Start its thread now, and not in the middle of a frame.
@@ -150,6 +166,7 @@ class Ring(Owner):
         return next((slot for slot in self._slots if not slot.is_taken and slot.has_passed()), None)
 
     def _copy(self, work: Callable[[], Any], *, inline: bool) -> Future[Any]:
+        """Run `work` on the copier thread or, if `inline`, at once on the calling thread."""
         if not inline:
             return self._copier.submit(work)
         done: Future[Any] = Future()

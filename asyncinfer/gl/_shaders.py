@@ -1,4 +1,10 @@
-"""Capture's passes: resize as `_pictures.resizing` does, then lay pixels out as the tensor is."""
+"""The shaders with which `Capture` makes a model's input.
+
+`RESIZE` scales the source with the same filter as `_pictures.resizing`. `RESIZE_WORDS` does the
+same to the output of an earlier pass. `PACK` then arranges the values in the order of the tensor's
+memory. Each pass takes its parameters in one array of uniforms, `u`, whose parts are named by the
+`#define` lines.
+"""
 
 import ctypes
 
@@ -18,7 +24,8 @@ TRIANGLE = """
 void main() { gl_Position = vec4(gl_VertexID == 1 ? 3 : -1, gl_VertexID == 2 ? 3 : -1, 0, 1); }
 """
 
-# All write 32-bit words: every driver can draw to them and read them, and none alters them.
+# Every pass writes the bits of its results as 32-bit unsigned integers ("words"). Every driver can
+# draw to such a texture and read it back, and none alters the values.
 _RESIZE = """
 uniform vec4 u[3];
 #define corner u[0].xy
@@ -108,7 +115,11 @@ void main() {
 
 
 def pack_colours(levels: Levels, *, as_bytes: bool) -> list[float]:
-    """PACK's uniforms from u[1] on. Bytes are left as pixels, and floats normalised."""
+    """Return the uniforms of `PACK` from `u[1]` on, which describe the colours.
+
+    With `as_bytes` the shader writes pixel values from 0 to 255, and the CPU normalises them later.
+    Otherwise the shader writes normalised floats.
+    """
     count = len(levels.gain)
     padding, bias, weights = np.zeros(4), np.zeros(4), np.zeros((4, 4))
     padding[list(levels.colours or range(3))] = np.divide(levels.pad, 255)
@@ -122,6 +133,8 @@ def pack_colours(levels: Levels, *, as_bytes: bool) -> list[float]:
 
 
 class Pass:
+    """A shader program that runs one fragment shader over its whole target."""
+
     def __init__(self, api: Api, fragment: str) -> None:
         self._api = api
         self._program = api.CreateProgram()

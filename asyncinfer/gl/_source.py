@@ -1,4 +1,8 @@
-"""What is being read: a framebuffer or a texture, perhaps multisampled, of any format."""
+"""The source of a read: a framebuffer or a texture of the user's, perhaps multisampled.
+
+`Surface` binds a source and finds out its format. `Target` is a texture of our own to draw into,
+such as the single-sampled copy through which a multisampled source must be read.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -23,7 +27,8 @@ RGBA8 = Format(E.RGBA8, E.RGBA, E.UNSIGNED_BYTE)
 SRGB = Format(E.SRGB8_ALPHA8, E.RGBA, E.UNSIGNED_BYTE)
 WORDS = Format(E.RGBA32UI, E.RGBA_INTEGER, E.UNSIGNED_INT)
 
-# Resolving samples needs a target of the very same format. By bits of red, green, blue and alpha:
+# Resolving a multisampled source needs a target of exactly the same format. These two tables give
+# that format for the source's bits of red, green, blue and alpha.
 _FIXED = {
     (8, 8, 8, 8): RGBA8,
     (8, 8, 8, 0): Format(E.RGB8, E.RGB, E.UNSIGNED_BYTE),
@@ -48,7 +53,7 @@ _CHANNEL_BITS = (
     E.FRAMEBUFFER_ATTACHMENT_BLUE_SIZE,
     E.FRAMEBUFFER_ATTACHMENT_ALPHA_SIZE,
 )
-# By bits of depth and whether it has stencil:
+# The same for depth sources, by their bits of depth and whether they have a stencil.
 _DEPTH = {
     (16, False): Format(E.DEPTH_COMPONENT16, E.DEPTH_COMPONENT, E.UNSIGNED_INT),
     (24, False): Format(E.DEPTH_COMPONENT24, E.DEPTH_COMPONENT, E.UNSIGNED_INT),
@@ -80,7 +85,9 @@ class Target:
             is_depth = format in _DEPTH.values()
             point = E.DEPTH_ATTACHMENT if is_depth else E.COLOR_ATTACHMENT0
             api.FramebufferTexture2D(E.DRAW_FRAMEBUFFER, point, E.TEXTURE_2D, self.texture, 0)
-            if is_depth:  # Before GL 4.1, naming a colour buffer that is not there is incomplete.
+            # Before GL 4.1, a framebuffer is incomplete if it draws to a colour buffer that it
+            # lacks.
+            if is_depth:
                 api.DrawBuffers(0, None)
             self._made = format, width, height
         state.draw_to(self.framebuffer)
@@ -146,6 +153,7 @@ class Surface:
     def bind(
         self, state: Borrowed, framebuffer: int | None, texture: int | None, depth: bool
     ) -> None:
+        """Check the source, bind it for reading, and record its format in this object's fields."""
         api = self._api
         if framebuffer is not None and texture is not None:
             raise UsageError("give a framebuffer or a texture, not both")
@@ -164,7 +172,8 @@ class Surface:
             api.ReadBuffer(0 if depth else point)
             api.DrawBuffers(0, None)
             self._attach(point, texture)
-            state.later("detach", self._attach, point, 0)  # Or the host could never free it.
+            # A texture that stayed attached could not be freed when its owner deletes it.
+            state.later("detach", self._attach, point, 0)
         status = api.CheckFramebufferStatus(E.READ_FRAMEBUFFER)
         if not status:
             raise lost("glCheckFramebufferStatus failed")
@@ -180,7 +189,7 @@ class Surface:
         state.plain_copies()
 
     def resolve(self, state: Borrowed, area: Rectangle, size: Sequence[int]) -> None:
-        """Copy `area` to the same place in `copy`, and read from there."""
+        """Blit `area` to the same place in `self.copy`, and bind that copy for reading."""
         api, is_depth = self._api, self.format in _DEPTH.values()
         self.copy.draw_to(state, self.format, *size)
         corners = area.x, area.y, area.x + area.width, area.y + area.height

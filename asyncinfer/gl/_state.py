@@ -1,4 +1,8 @@
-"""Changing GL state for the length of a `with` block, so that the host never sees the change."""
+"""Changing GL state for the length of a `with` block, and restoring it afterwards.
+
+The GL context belongs to the host (the program that uses asyncinfer), which may have left any state
+set and expects to find it unchanged.
+"""
 
 import ctypes
 from collections.abc import Callable
@@ -32,6 +36,8 @@ _PIXEL_TRANSFER = {
 
 
 class Borrowed:
+    """Sets GL state, remembers the old values, and restores them in reverse order on exit."""
+
     def __init__(self, api: Api) -> None:
         self.api = api
         self._values: dict[int, int] = {}
@@ -45,11 +51,15 @@ class Borrowed:
             function(*arguments)
 
     def later(self, key: object, function: Callable[..., Any], *arguments: Any) -> None:
-        """Call this on the way out, ahead of what was asked for earlier."""
+        """Call `function` on exit, before those registered earlier. A repeated `key` is ignored."""
         self._undo.setdefault(key, (function, arguments))
 
     def forget(self) -> None:
-        """Deleting an object unbinds it, and its name may be given out again."""
+        """Drop the cached bindings. Call this after deleting a GL object.
+
+        Deleting an object unbinds it, and GL may give its name to a new object, so the cache could
+        wrongly say that the new one is bound.
+        """
         self._values.clear()
 
     def buffer(self, target: int, name: int) -> None:
@@ -70,6 +80,7 @@ class Borrowed:
         self._set(E.CURRENT_PROGRAM, self.api.UseProgram, name)
 
     def tight_rows(self, *, packing: bool) -> None:
+        """Make reads (if `packing`) or uploads use rows without padding, skips or swapped bytes."""
         api = self.api
         names = _PACKING if packing else _UNPACKING
         for name, wanted in zip(names[: 4 if api.is_gles else 5], (1, 0, 0, 0, 0), strict=False):
@@ -88,14 +99,17 @@ class Borrowed:
                 api.PixelTransferf(name, wanted)
 
     def plain_copies(self) -> None:
-        """Let blits and reads move whole rectangles of stored values."""
+        """Turn off the state that would clip, discard or convert the pixels of a blit or a read."""
         self._disable(E.SCISSOR_TEST, indexed=self.api.has_viewports)
         self._disable(E.RASTERIZER_DISCARD)
         if self.api.has((3, 0), "GL_EXT_sRGB_write_control"):
             self._disable(E.FRAMEBUFFER_SRGB)
 
     def plain_drawing(self, vertex_array: int) -> None:
-        """Let a draw reach every texel of an integer target, which blending and dithering skip."""
+        """Turn off the state that could keep a draw from writing every texel of its target.
+
+        Blending and dithering are left alone, because GL does not apply them to integer targets.
+        """
         api = self.api
         self._set(E.VERTEX_ARRAY_BINDING, api.BindVertexArray, vertex_array)
         self._set(E.ACTIVE_TEXTURE, api.ActiveTexture, E.TEXTURE0)
@@ -131,6 +145,7 @@ class Borrowed:
         api.ViewportIndexedfv(0, (ctypes.c_float * 4)(0, 0, width, height))
 
     def _set(self, state: int, function: Callable[..., Any], *arguments: int) -> None:
+        """Set `state` to the last of `arguments` with `function`, unless it has that value."""
         current = self._values.get(state)
         if current is None:
             current = self.api.integer(state)

@@ -1,4 +1,9 @@
-"""Finding out, frames later, when the GPU really finished each frame."""
+"""Finding out, frames later, when the GPU really finished each frame.
+
+Each frame puts a timestamp query behind its drawing commands, and a later frame collects the answer
+without waiting. The time from the end of the frame on the CPU to that timestamp is the frame's
+tail.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -13,14 +18,15 @@ from ._ring import Owner
 from ._state import Borrowed
 
 _QUERIES = 8
-_RESYNC_MS = 5000.0  # The two clocks drift apart, slowly.
+# The GPU's clock slowly drifts away from the CPU's, so their offset is measured again this often.
+_RESYNC_MS = 5000.0
 
 
 class FrameTimer(Owner):
-    """Tells the scheduler how long the GPU goes on drawing after each frame's end mark.
+    """Tells the scheduler how long the GPU goes on drawing after the CPU has ended each frame.
 
-    Slices on a GPU are then held back until it has finished. Use `frame` in place of
-    `Runtime.frame`, or call `mark` just before `Runtime.end_frame`.
+    The scheduler then holds inference on the GPU back until the drawing has finished. Use `frame`
+    in place of `Runtime.frame`, or call `mark` just before `Runtime.end_frame`.
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -30,7 +36,7 @@ class FrameTimer(Owner):
         if not api.has((3, 3), "GL_EXT_disjoint_timer_query"):
             raise GLError("this OpenGL ES driver has no timestamp queries; use Runtime.frame()")
         self.tail_ms: float | None = None
-        """From the end mark until the GPU finished, over the last few frames.
+        """The time from `mark` until the GPU finished, as the median of the last few frames.
 
         It stays None where the driver has no clock, as on macOS.
         """
@@ -43,16 +49,19 @@ class FrameTimer(Owner):
 
     @contextmanager
     def frame(self) -> Iterator[None]:
+        """Like `Runtime.frame`, but also calls `mark` at the end of the block."""
         with self._runtime.frame():
             yield
             self.mark()
 
     def mark(self) -> None:
+        """Start timing this frame's drawing, and collect earlier frames' times without waiting."""
         self._check()
         api = self._api
         with Borrowed(api) as state:
             if self._pending and api.has((4, 4), "GL_ARB_query_buffer_object"):
-                state.buffer(E.QUERY_BUFFER, 0)  # Or results would be written into the host's.
+                # If the host has a query buffer bound, GL would write the results into it.
+                state.buffer(E.QUERY_BUFFER, 0)
             while self._pending and self._ask(E.QUERY_RESULT_AVAILABLE):
                 drawn_ms = self._ask(E.QUERY_RESULT) / 1e6 + self._offset_ms
                 query, marked_ms = self._pending.popleft()

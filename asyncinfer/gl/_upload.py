@@ -1,4 +1,9 @@
-"""An array, or a model's output, to a texture."""
+"""`Upload`, which writes an array or a model's output to a texture without waiting for the GPU.
+
+The image is first copied into a slot (a pixel buffer with a fence; see `_ring`), and GL then fills
+the texture from the slot. On CUDA, the worker can leave a job's output in a lease, which is GPU
+memory shared with this process (see `_cuda`). The slot is then filled from the lease.
+"""
 
 from collections import deque
 from concurrent.futures import Future
@@ -41,9 +46,10 @@ class Upload(Ring):
     other numbers floats of the same value. Three channels gain an opaque alpha.
 
     Args:
-        stream: Whose jobs will be written. On CUDA that lets their output stay on the GPU.
+        stream: The stream whose jobs will be written. On CUDA, naming it lets the texture be
+            filled straight from GPU memory.
         output: Which output of a job to write, if the model has several.
-        layout: Where the channels are, if the shape leaves that open.
+        layout: "nchw" or "nhwc", if the shape does not show which axis holds the channels.
     """
 
     def __init__(
@@ -59,10 +65,10 @@ class Upload(Ring):
         self._stream = port = None if stream is None else StreamPort(stream)
         super().__init__(buffers, reading=False)
         self.texture = self._api.make(self._api.GenTextures)
-        """The GL name. It never changes, and holds one transparent texel until the first write."""
+        """The texture's GL name, which never changes. Before any write it has one clear texel."""
         self.size = 1, 1
         self.tag: Any = None
-        """Of the write that the texture now shows."""
+        """The tag of the write that the texture now shows."""
         self._output, self._layout = output, layout
         self._format: Format | None = None
         self._writes: deque[_Write] = deque()
@@ -73,11 +79,12 @@ class Upload(Ring):
         self._runtime = port.runtime if port else None
 
     def write(self, image: Job | NDArray[Any], *, tag: Any = None, borrow: bool = False) -> bool:
-        """Start showing an image: height by width, with up to 4 channels before or after.
+        """Start writing an image to the texture. Returns False if every buffer is in use.
 
-        An array is copied now, and shown by the next draw. A job's output, or an array with
-        `borrow=True`, is copied on another thread if it is large: leave it alone, and call `poll`
-        each frame. Gives False if the ring is full.
+        The image is height by width, with up to 4 channels before or after those axes. An array is
+        copied now, and the next draw shows it. A job's output, or an array with `borrow=True`, is
+        copied on another thread if it is large. In that case do not change the array meanwhile, and
+        call `poll` each frame to finish the write.
         """
         self.poll()
         if not isinstance(image, Job):
@@ -94,12 +101,12 @@ class Upload(Ring):
             and bridge.is_open()
             and _needs_no_change(picture)
         ):
-            stream.copy_outputs_to(_Mirrors(bridge, name, array))
+            stream.copy_outputs_to(_OutputLeases(bridge, name, array))
         self._runtime.report_path("cuda" if is_ours else "pbo", only_if_unknown=not self._stream)
         return self._write(picture, tag, True, lease if is_ours else None)
 
     def poll(self) -> bool:
-        """Send on what has been copied, and say whether the texture changed."""
+        """Send finished copies on to the texture, and return whether the texture changed."""
         self._check()
         if self._bridge:
             self._bridge.advance()
@@ -142,7 +149,8 @@ class Upload(Ring):
             slot.bind(state, nbytes, persistent=lease is None)
         if lease is not None:
             lease.bridge.copy(slot, lease, to_gl=True)
-            self._leases[slot] = lease  # Until the slot's fence shows that the copy is over.
+            # Keep the lease until this slot is used again, by which time the copy is over.
+            self._leases[slot] = lease
             copy = self._copy(lambda: None, inline=True)
         else:
             target = slot.memory(nbytes).view(dtype).reshape(height, width, channels)
@@ -194,8 +202,8 @@ class Upload(Ring):
         self._api.delete(self._api.DeleteTextures, self.texture)
 
 
-class _Mirrors:
-    """Gives each job of a stream CUDA memory to copy its output to, of the last output's size."""
+class _OutputLeases:
+    """Gives each job of a stream a lease to copy its output to, sized like the last output."""
 
     def __init__(self, bridge: Bridge, output: str, like: NDArray[Any]) -> None:
         self._bridge, self._output, self._like = bridge, output, (like.shape, like.dtype)
@@ -207,6 +215,7 @@ class _Mirrors:
 
 
 def _needs_no_change(image: NDArray[Any]) -> bool:
+    """Whether the image's bytes can go into a texture as they are."""
     return image.flags.c_contiguous and image.shape[2] in _LAYOUTS and image.dtype.name in _TYPES
 
 
@@ -216,6 +225,7 @@ def _fill(target: NDArray[Any], image: NDArray[Any]) -> None:
     if image.shape[2] == target.shape[2] and image.strides[2] == image.itemsize:
         target[...] = image
         return
-    # Channel by channel is faster than numpy's own order, whose innermost loop would be of 3.
+    # Copying channel by channel is faster than one assignment, for which numpy's innermost loop
+    # would run over just three channels.
     for channel in range(target.shape[2]):
         target[..., channel] = image[..., channel] if channel < image.shape[2] else full
