@@ -1,4 +1,4 @@
-"""Start-up of the worker process."""
+"""Start-up of the worker process: read the configuration, open the device, run the controller."""
 
 import gc
 import os
@@ -33,7 +33,8 @@ def main() -> None:
 
 
 def _serve(channel: Channel, arena: Arena, config: messages.Configure, mail: list[Any]) -> None:
-    # A new model needs the planner, which can import ORT while this process does.
+    # A model that is not in the cache needs the planner process. Start the planner before the slow
+    # imports below, so that both processes import ONNX Runtime (ORT) at the same time.
     loads = (message for message in mail if type(message) is messages.Load)
     planner = None if all(may_hold(config, load) for load in loads) else Child()
 
@@ -57,7 +58,8 @@ def _serve(channel: Channel, arena: Arena, config: messages.Configure, mail: lis
         most_slices=most_slices(allowance, threads, device),
     )
     controller = Controller(channel, arena, device, config, machine, allowance, planner)
-    # The controller must not wait long for the interpreter: not for a thread, nor for a collection.
+    # The controller must react quickly. So make other threads hand over the GIL sooner, and keep
+    # garbage collections short by leaving out all the objects that exist by now.
     sys.setswitchinterval(0.0005)
     gc.freeze()
     try:

@@ -1,4 +1,7 @@
-"""Samples of what the worker does and waits for, from which the host explains a slow program."""
+"""Records what the worker is doing and waiting for, as samples in shared memory.
+
+The host reads the samples to explain to the user why a program is slow.
+"""
 
 from .._scheduling import Crowding, Policy, TaskPhase
 from .._transport import counters, threads
@@ -7,7 +10,7 @@ from .runs import Run
 
 _SAMPLE_MS = 45.0
 _SPARE_CORES = 0.5
-"""A machine with less idle time than this has no core to give."""
+"""A machine with fewer idle cores than this is reported as full."""
 
 
 class Activity:
@@ -26,7 +29,7 @@ class Activity:
         """The render thread, and how long it had waited for a core at the last sample."""
 
     def held_back(self, length_ms: float) -> None:
-        """A job has been ready for so long, and the policy has not let it run."""
+        """Record that the policy held a ready job back for `length_ms`, and for which reason."""
         if self._policy.allowance_ms <= 0:
             self._budget_wait_ms += length_ms
         else:

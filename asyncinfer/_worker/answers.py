@@ -1,4 +1,8 @@
-"""The jobs that are owed an answer. Each gets exactly one `Ended`, whatever its source."""
+"""Tracks the jobs that have not been answered yet, and sends their answers to the host.
+
+Every job gets exactly one `Ended` message, so all answers go through this file. A run is one queued
+pass through a model, and may serve several jobs.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,23 +18,28 @@ from .work import Product
 
 
 class Owed(NamedTuple):
+    """A job that has not been answered yet."""
+
     job: Submit
     cancel: Callable[[Submit, Error], None]
-    """Has its source end it with that error, unless it is about to end anyway."""
+    """Asks the job's source to end the job with an error, unless it is about to end anyway."""
     gap_wait_ms: float
-    """The total when it came."""
+    """The value of `Answers.gap_wait_ms` when the job was registered."""
 
 
 class Answers:
     on_hold: Callable[[Submit, Feeds | Error], Error | None]
-    """Takes the outputs that a job was to hold, or its error. Gives the error that it ends with."""
+    """Called when a job whose outputs stay in the worker ends, with those outputs or its error.
+
+    Returns the error that the job must end with, if any: the outputs may exceed the memory limit.
+    """
 
     def __init__(self, tell: Callable[[messages.Message], None], policy: Policy) -> None:
         self.owed: dict[int, Owed] = {}
         self.awaited: int | None = None
-        """The job that the thread that draws is waiting for."""
+        """The job that the host's render thread is waiting for."""
         self.gap_wait_ms = 0.0
-        """Time that jobs have been held back for frames, ever."""
+        """The total time for which jobs have been held back for the sake of frames."""
         self.tell, self._policy = tell, policy
 
     def expect(self, job: Submit, cancel: Callable[[Submit, Error], None]) -> None:
@@ -42,7 +51,7 @@ class Answers:
             self._give_after(run, job, outcome, index)
 
     def give_one(self, job: Submit, run: Run | None, error: Exception | None) -> None:
-        """Answer a job that has no outputs. `run` is the last one that it had a part in."""
+        """Answer a job that has no outputs. `run` is the last run that served the job, if any."""
         if run:
             self._give_after(run, job, error or Product([{}]), 0)
         else:

@@ -1,8 +1,11 @@
-"""Jobs that are given held tensors wait here, until those have been computed.
+"""Keeps a job waiting until the held tensors among its inputs have been computed.
 
-A job leaves with the tensors in the place of their names, so no source has to know where its
-inputs came from. Meanwhile it lends its priority to the jobs that it waits for, and the later jobs
-of its stream wait behind it. A job whose outputs nobody can use any more is cancelled.
+A held tensor is an output of an earlier job that stays in the worker. A job names one with a
+`Resident`, and the held outputs of one job are kept together on a `Shelf`. Before a job is passed
+on, each `Resident` is given its tensor, so later code need not look anything up.
+
+While a job waits, it lends its priority to the jobs that it waits for, and the later jobs of its
+stream wait behind it. A job whose outputs nobody can use any more is cancelled.
 """
 
 from collections import deque
@@ -33,11 +36,15 @@ _UNWANTED = JobCancelled("nothing refers to the job's outputs any more")
 
 
 class Need(NamedTuple):
+    """A held output that a job is still waiting for."""
+
     shelf: Shelf
     output: str
 
 
 class Waiter:
+    """A waiting job, with the held inputs that it still needs and those that it has found."""
+
     def __init__(self, job: Submit, model: LoadedModel | None) -> None:
         self.job, self.model, self.priority = job, model, job.priority
         self.needs: dict[Resident, Need] = {}
@@ -53,16 +60,17 @@ class Chains:
         answers: Answers,
         start: Callable[[Submit, LoadedModel | None], None],
     ) -> None:
-        """`start` is given each job once it need wait no longer."""
+        """`start` is called with each job as soon as that job has nothing more to wait for."""
         self._holds, self._runs, self._answers, self._start = holds, runs, answers, start
         self._waiters: dict[int, Waiter] = {}
         self._lines: dict[int, dict[Waiter, None]] = {}
         """The waiting jobs of each stream, in order."""
-        self._making: dict[int, Shelf] = {}
-        """By the job that is to fill it."""
+        self._unfilled: dict[int, Shelf] = {}
+        """The shelves that have no tensors yet, by the number of the job that will fill each."""
         self._due: deque[Waiter] = deque()
+        """The waiting jobs that `advance` must check again."""
         self._orphans: deque[Shelf] = deque()
-        """Those that may have lost their last user."""
+        """The shelves that may have lost their last user. `advance` cancels their jobs if so."""
         answers.on_hold = self._fill
 
     @property
@@ -72,7 +80,7 @@ class Chains:
     def add(self, job: Submit, model: LoadedModel | None) -> None:
         if job.hold:
             shelf = Shelf(job.job, model.load.label if model else "runtime.hold", job.hold.outputs)
-            self._holds.shelves[job.hold.number] = self._making[job.job] = shelf
+            self._holds.shelves[job.hold.number] = self._unfilled[job.job] = shelf
         place, residents = job.in_stream, list(_residents(job))
         if not residents and not (place and place.stream in self._lines):
             self._start(job, model)
@@ -92,7 +100,7 @@ class Chains:
                 self._look_up(waiter, resident)
         except Error as error:
             self._fail(job, error.with_traceback(None))
-        self._lend(waiter)
+        self._lend_priority(waiter)
         self._due.append(waiter)
         self.advance()
 
@@ -100,7 +108,7 @@ class Chains:
         """Start the jobs whose inputs are there, and fail those whose inputs never will be."""
         while self._orphans:
             shelf = self._orphans.popleft()
-            if shelf.is_abandoned and not shelf.waiters and shelf.job in self._making:
+            if shelf.is_abandoned and not shelf.waiters and shelf.job in self._unfilled:
                 owed = self._answers.owed[shelf.job]
                 owed.cancel(owed.job, _UNWANTED)
         while self._due:
@@ -118,11 +126,14 @@ class Chains:
                 self._remove(waiter)
                 self._start(job, waiter.model)
                 waiter.on_start()
-                if job.job in self._making:
-                    self._runs.set_priority(job.job, _priority_of(self._making[job.job], job))
+                if job.job in self._unfilled:
+                    self._runs.set_priority(job.job, _priority_of(self._unfilled[job.job], job))
 
     def once_started(self, job: int, call: Callable[[], None]) -> None:
-        """For a message that only the job's source can act on."""
+        """Call `call` now, or, if the job is waiting here, once the job has been passed on.
+
+        Some messages can be handled only by the job's source, which does not know of it until then.
+        """
         if waiter := self._waiters.get(job):
             waiter.on_start = call
         else:
@@ -157,8 +168,8 @@ class Chains:
             waiter.needs[resident], shelf.waiters[waiter] = Need(shelf, output), None
 
     def _fill(self, job: Submit, outcome: Feeds | Error) -> Error | None:
-        """Take the outputs of a job that was to hold them. Gives the error that it ends with."""
-        shelf = self._making.pop(job.job)
+        """Put a job's outputs, or its error, on its shelf. Returns the job's error, if any."""
+        shelf = self._unfilled.pop(job.job)
         self._due += shelf.waiters
         needs = [
             (waiter, resident, need)
@@ -185,7 +196,7 @@ class Chains:
     def _fail(self, job: Submit, error: Error) -> None:
         waiter = self._waiters[job.job]
         self._remove(waiter)
-        self._lend(waiter)
+        self._lend_priority(waiter)
         self._answers.give_without_run(job, error)
 
     def _remove(self, waiter: Waiter) -> None:
@@ -204,8 +215,12 @@ class Chains:
         place = waiter.job.in_stream
         return self._lines[place.stream] if place else {waiter: None}
 
-    def _lend(self, lender: Waiter) -> None:
-        """Give each job that it waits for, however far back, the highest priority behind that."""
+    def _lend_priority(self, lender: Waiter) -> None:
+        """Update the priority of every job that `lender` waits for, directly or indirectly.
+
+        Each gets the highest of its own priority and those of the jobs that wait for it. Otherwise
+        an urgent job could be stuck behind an input of low priority.
+        """
         shelves = [need.shelf for need in lender.needs.values()]
         while shelves:
             if (owed := self._answers.owed.get((shelf := shelves.pop()).job)) is None:
@@ -230,7 +245,7 @@ def _residents(job: Submit) -> Iterator[Resident]:
 
 
 def _with_tensors(waiter: Waiter) -> Submit:
-    """Raises if one does not fit the model."""
+    """Return the job with its held tensors filled in. Raises if one does not fit the model."""
 
     def resolved(feeds: dict[str, Packed]) -> dict[str, Packed]:
         return {n: filled(n, p.data) if type(p.data) is Resident else p for n, p in feeds.items()}

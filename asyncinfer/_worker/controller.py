@@ -1,7 +1,11 @@
 """The controller: the one thread that owns the worker's state.
 
-It reads the mail, asks the policy, and hands all computing and all waiting to other threads. It
-has normal priority, so it sees an urgent job, a cancellation or a frame at once, whatever runs.
+Each turn of its loop reads the host's frame marks and messages (the mail), takes in the results of
+other threads, and starts the runs that the scheduling policy allows. A run is one queued pass
+through a model.
+
+Slow work goes to other threads, such as the lanes, which run the models. The controller has normal
+priority, so it sees an urgent job, a cancellation or a frame at once, whatever is running.
 """
 
 import functools
@@ -51,7 +55,7 @@ from .work import WarmUp
 
 _TICK_MS = 50.0
 _MEASURE_MS = 95.0
-_WEIGH_MS = 1000.0
+_MEMORY_CHECK_MS = 1000.0
 
 
 class Controller:
@@ -77,7 +81,8 @@ class Controller:
         self._tracer = Tracer(config.timeline)
         self._loaders: dict[int, Loader] = {}
 
-        # Each run takes a thread, and most of the allowance is for the sessions' helpers.
+        # Each run under way takes a thread. Allow only a few, because most of the worker's thread
+        # allowance is needed for the thread pools of the ORT sessions.
         most_runs = max(2, min(max(8, machine.usable), thread_allowance // 32))
         inbox, size = self._inbox, most_runs + RESERVED_RUNS
         self._lanes = lanes = Lanes(
@@ -113,19 +118,21 @@ class Controller:
             self._counters, self._tracer,
         )  # fmt: skip
 
-        self._polls, self._poll_until_ms, self._tick_ms = machine.usable > 1, 0.0, 0.0
-        self._forgotten: list[messages.Forget] = []
+        self._may_poll, self._poll_until_ms, self._tick_ms = machine.usable > 1, 0.0, 0.0
+        self._pending_forgets: list[messages.Forget] = []
         self._trimming, self._process = Trimming(), psutil.Process()
-        self._weighed_ms, self._bare_bytes = 0.0, self._process.memory_info().rss
+        self._memory_checked_ms, self._baseline_bytes = 0.0, self._process.memory_info().rss
 
     def serve(self, mail: list[Any]) -> None:
-        """Until the host has gone."""
+        """Run the controller's loop until the host has gone."""
         is_fallback = self.config.is_auto and not self.device.is_gpu
         self.tell(messages.Started(self.device.name, gpu_makers() if is_fallback else []))
         self.files.launch(self.cache.space.enforce_limit)
         with suppress(EOFError):
             while True:
-                self._take_marks()  # They may be older than the mail, but never the other way.
+                # Take the marks after receiving the mail and before acting on it. The policy then
+                # knows of every frame that the host marked before it sent these messages.
+                self._take_marks()
                 self._read(mail)
                 self._inbox.deliver()
                 mail = self._wait(self._act(now_ms()))
@@ -148,7 +155,7 @@ class Controller:
         self._unload(model.load.model, error)
 
     def is_prepared(self, model: LoadedModel) -> bool:
-        """Whether a first job could start at once. If not, that is seen to."""
+        """Return whether a first job could start at once. If not, start making its session."""
         keys = [Key(model, None, background) for background in (False, True)]
         needs_no_whole = not model.load.slice_ms and self._sessions.can_hold_one
         if self.device.is_gpu or needs_no_whole or any(map(self._sessions.find, keys)):
@@ -161,13 +168,14 @@ class Controller:
         return False
 
     def warm(self, work: WarmUp, then: Callable[[], None]) -> None:
-        # In a flow of its own, so that the model's jobs need not wait behind it.
+        # Queue the warm-up in a flow of its own, so that the model's jobs need not wait behind it.
+        # A flow is a series of runs that the policy gives one share of the time.
         self._runs.add(work, lambda *_: then(), flow=-work.model.load.model)
 
     # The loop.
 
     def _act(self, now: float) -> float:
-        """Bring what runs into line with the policy, and say when to do so again."""
+        """Start and stop work as the policy says. Returns the time at which to do so again."""
         policy, launcher = self._policy, self._launcher
         if policy.queue.timed:
             for run in policy.hopeless(now):
@@ -184,12 +192,13 @@ class Controller:
         if self._cores:
             self._cores.steer(now, self._lanes, self._sessions)
         policy.steered()
-        if self._forgotten and not self._lanes.gpu.staging.busy:
+        if self._pending_forgets and not self._lanes.gpu.staging.busy:
             self._forget()
         if now >= self._tick_ms:
             self._tick(now)
-        if has_run_here and self._polls and not policy.frames.count and not launcher.under_way:
-            # Waking a sleeping core takes longer than such a job, and the next may be on its way.
+        if has_run_here and self._may_poll and not policy.frames.count and not launcher.under_way:
+            # The controller has just run a tiny job itself, and another may be on its way. Poll for
+            # a moment, because waking a sleeping core takes longer than such a job.
             self._poll_until_ms = now + QUICK_MS
         if has_run_here or self._jobs.chains.has_due or now < self._poll_until_ms:
             return now
@@ -263,17 +272,19 @@ class Controller:
                     label = loaders[number].model.load.label
                     self._unload(number, ClosedError(f"{label} has been unloaded"))
                 case messages.Forget():
-                    self._forgotten.append(message)
+                    self._pending_forgets.append(message)
                 case messages.Echo(number, source, target):
                     self._reply(number, functools.partial(self.device.echo, source, target))
 
     def _tick(self, now: float) -> None:
+        """Do the periodic housekeeping: the heartbeat, measurements, deadlines and memory."""
         self._tick_ms = now + _TICK_MS
         if system.is_orphan_of(self.config.host_pid):
             raise EOFError
         cells, frames = self._counters.cells, self._policy.frames
         under_way = self._launcher.under_way.items()
-        # A GPU that ignores the order to stop holds up every job. The host takes that for a hang.
+        # A GPU that ignores the order to stop holds up every job. Stop the heartbeat for as long as
+        # that lasts, so that the host detects a hang.
         is_ignored = any(run.verdict and execution.began_ms for run, execution in under_way)
         cells[counters.HEARTBEAT] += not (self.device.is_gpu and is_ignored)
         cells[counters.MODE] = counters.MODES.index(self._policy.mode(now))
@@ -288,13 +299,16 @@ class Controller:
         self._runs.unblock()  # Sessions may have fallen out of use, or frames have stopped.
         if self._arena.has_excess() and not self.files.busy:
             self.files.launch(self._arena.trim)
-        if now >= self._weighed_ms + _WEIGH_MS:
-            self._weighed_ms, held_bytes = now, self._process.memory_info().rss - self._bare_bytes
+        if now >= self._memory_checked_ms + _MEMORY_CHECK_MS:
+            self._memory_checked_ms, held_bytes = (
+                now,
+                self._process.memory_info().rss - self._baseline_bytes,
+            )
             if self._trimming.step(now, held_bytes, self._runs.ended):
                 self._trim()
 
     def _measure(self, now: float) -> None:
-        """See who uses the cores, for the CPU's policy and for the host's explanations."""
+        """Measure who uses the cores, for the CPU policy and for the host's explanations."""
         policy, planner = self._policy, self.planner
         if now >= self._measured_ms + _MEASURE_MS:
             self._measured_ms, planners = now, planner.processes
@@ -314,6 +328,7 @@ class Controller:
             self._channel.post_first(messages.Traced(spans))
 
     def _on_sessions(self, key: Key, error: Exception | None) -> None:
+        """Called when a set of sessions has been made or destroyed, or could not be made."""
         model, program, *_ = key
         if model.is_unloaded:  # Its sessions have gone.
             self._trim()
@@ -330,7 +345,11 @@ class Controller:
             loader.advance()
 
     def _give_up_on(self, loader: Loader, cause: str) -> None:
-        """Not even the whole model's session can be made. Later jobs of a ready one try again."""
+        """Handle a failure to make even the session for the whole, uncut model.
+
+        A model that is still loading is refused. If the model was ready, only its blocked runs
+        fail, and later jobs try again.
+        """
         model = loader.model
         if loader.is_ready:
             for run in [run for run in self._runs.of(model) if run.phase is TaskPhase.BLOCKED]:
@@ -356,9 +375,9 @@ class Controller:
         places = [packed.data for job in jobs for packed in job.feeds.values()]
         places += [job.mirror.buffer for job in jobs if job.mirror]
         in_use = {place for place in places if type(place) is messages.DeviceBuffer}
-        for message in list(self._forgotten):
+        for message in list(self._pending_forgets):
             if in_use.isdisjoint(message.buffers):
-                self._forgotten.remove(message)
+                self._pending_forgets.remove(message)
                 self._reply(message.number, functools.partial(self.device.forget, message.buffers))
 
     def _reply(self, number: int, work: Callable[[], bool]) -> None:

@@ -1,4 +1,9 @@
-"""Carries out the CPU policy's choice of cores, and tells it how long the render thread waited."""
+"""Applies the CPU policy's choice of which cores inference may use.
+
+This file turns that choice into an `Order` for the steering thread, which pins the threads. It also
+tells the policy how long the render thread has waited for a core, which is evidence that inference
+made a frame late.
+"""
 
 import psutil
 
@@ -16,26 +21,27 @@ class Cores:
     ) -> None:
         self._policy, self._machine, self._host_pid = policy, machine, host_pid
         self._cells = shared.cells
-        self._is_polite, self._planner_ids = True, frozenset[int]()
+        self._never_preempts, self._planner_ids = True, frozenset[int]()
         self._steering = Steering(machine, shared) if machine.can_pin else None
 
     def note_planners(self, planners: list[psutil.Process]) -> None:
-        # On a small machine, a planner that was steered would time slices on too few cores.
+        # On a small machine, do not pin the planner: it would time slices on too few cores.
         if self._steering and not self._machine.is_small:
             self._planner_ids = frozenset().union(*map(processes.thread_ids, planners))
 
     def note_delay(self, now: float) -> None:
-        """Call it before taking new marks."""
+        """Tell the policy the render thread's total wait for a core. Call before taking marks."""
         waited_ms = threads.waited_ms(self._host_pid, int(self._cells[counters.RENDER_THREAD]))
         if waited_ms is not None:
             self._policy.blame.note_delay(now, waited_ms)
 
     def steer(self, now: float, lanes: Lanes, store: SessionStore) -> None:
         policy, frames = self._policy, self._policy.frames
-        # The controller gets a core at once from idle work, and must not take one from a frame.
-        if self._is_polite != (is_polite := policy.prefers_idle(now)):
-            self._is_polite = is_polite
-            threads.set_preempting(not is_polite)
+        # While inference runs at idle priority, the controller gets a core from it at once. So the
+        # controller then gives up pre-empting other threads, which could delay a frame.
+        if self._never_preempts != (never_preempts := policy.prefers_idle(now)):
+            self._never_preempts = never_preempts
+            threads.set_preempting(not never_preempts)
         if not self._steering or not frames.count:
             return
         groups = (

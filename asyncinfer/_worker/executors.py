@@ -1,7 +1,7 @@
-"""Threads that do what they are handed, and hand the outcome back to the controller.
+"""Thread pools that do tasks for the controller thread, and hand the outcomes back to it.
 
-A thread cannot raise its priority again, and hands it down to those that it starts. So the
-controller starts every executor, and each keeps one priority for life.
+A thread that has lowered its priority cannot raise it again, and the threads that it starts inherit
+the low priority. So the controller starts every thread, and each keeps one priority.
 """
 
 import functools
@@ -53,7 +53,8 @@ class Executors:
         if not self._idle and len(self._tasks) < self._size:
             self._start()
         if self._idle:
-            self.busy.add(thread := self._idle.pop())  # The latest, whose core has the warm cache.
+            # Take the thread that finished last, because its core's cache is still warm.
+            self.busy.add(thread := self._idle.pop())
             self._tasks[thread].put((work, then))
         else:
             self._backlog.append((work, then))
@@ -87,4 +88,5 @@ def attempt[T](work: Callable[[], T]) -> T | Exception:
     try:
         return work()
     except Exception as error:
-        return error.with_traceback(None)  # Its frames would keep sessions and tensors alive.
+        # Drop the traceback, whose frames would keep sessions and tensors alive.
+        return error.with_traceback(None)

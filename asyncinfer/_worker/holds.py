@@ -1,4 +1,8 @@
-"""Tensors that stay in the worker from one job to the next, within one limit on their memory."""
+"""Held tensors, which stay in the worker so that later jobs can use them as inputs.
+
+The held outputs of one job are kept together on a `Shelf`. `Holds` has the shelves, and keeps all
+held tensors within one limit on their memory.
+"""
 
 import weakref
 from collections import deque
@@ -14,7 +18,7 @@ from .._vocabulary.plan import Feeds
 
 
 class HeldTensor:
-    """It counts against the limit for as long as a shelf or a job refers to it."""
+    """A tensor that counts against the memory limit while a shelf or a job refers to it."""
 
     def __init__(self, value: Any) -> None:
         self.value, self.dtype, self.shape = value, type_of(value), shape_of(value)
@@ -22,7 +26,7 @@ class HeldTensor:
 
 
 class Shelf:
-    """The outputs of one job, from when that job arrives."""
+    """The held outputs of one job. It exists before they do, so other jobs can wait for them."""
 
     tensors: dict[str, HeldTensor] | None = None
     """None until the job has finished."""
@@ -33,7 +37,7 @@ class Shelf:
     def __init__(self, job: int, label: str, outputs: list[str]) -> None:
         self.job, self.label, self.outputs = job, label, outputs
         self.wanted: Collection[str] = outputs
-        """Those that the host may still name."""
+        """The outputs that the host may still give to later jobs."""
         self.waiters: dict[Any, None] = {}
 
     def keep_only(self, names: list[str]) -> None:
@@ -45,10 +49,14 @@ class Shelf:
 class Holds:
     def __init__(self, max_bytes: int) -> None:
         self.shelves: dict[int, Shelf] = {}
-        """By the host's number for them."""
+        """The shelves, by the number that the host chose when it submitted the job."""
         self._max_bytes, self._bytes = max_bytes, 0
         self._freed: deque[int] = deque()
-        """Any thread may drop the last reference to a tensor, so it only leaves a note here."""
+        """The sizes of freed tensors that have yet to be subtracted from the total.
+
+        Any thread may drop the last reference to a tensor, but only the controller changes the
+        total.
+        """
 
     @property
     def nbytes(self) -> int:
@@ -57,7 +65,7 @@ class Holds:
         return self._bytes
 
     def admit(self, values: Feeds) -> dict[str, HeldTensor]:
-        """Raises if there is no room for them all."""
+        """Count these tensors against the limit. Raises `LimitError` unless they all fit."""
         tensors = {name: HeldTensor(value) for name, value in values.items()}
         nbytes = sum(tensor.nbytes for tensor in tensors.values())
         if self.nbytes + nbytes > self._max_bytes:

@@ -1,4 +1,9 @@
-"""The host's requests about jobs, each passed on to the source that it concerns."""
+"""Passes the host's requests about jobs (submit, cancel, end a stream) to the right source.
+
+A source looks after one kind of job: single jobs and batches, a stream, a language model's replies,
+or copies of held tensors. Every job first goes through `Chains`, where it waits for any inputs that
+other jobs have yet to compute.
+"""
 
 from .._vocabulary.errors import Error, JobCancelled
 from .._vocabulary.messages import NO_MODEL, Submit
@@ -43,7 +48,7 @@ class Jobs:
             stream.close(_CANCELLED)
 
     def unload(self, model: LoadedModel, error: Error) -> None:
-        # The latest go first, so that none is started in the place of one that has just gone.
+        # Cancel the newest jobs first. Otherwise cancelling one job could start the next in line.
         for job, cancel, _ in reversed(list(self._answers.owed.values())):
             if job.model == model.load.model and job.job in self._answers.owed:
                 cancel(job, error)

@@ -1,7 +1,8 @@
-"""Where the computing happens: on the CPU at one priority, or on a GPU.
+"""Lanes: the threads that run models, on the CPU at one priority or on a GPU.
 
-A lane is handed a step and the tensors so far, and hands the tensors back with the outcome. It
-knows nothing of queues, policies or answers, and those tensors are all that it changes.
+A lane is handed a `Step`, which is either a whole model or some of the slices that a plan has cut
+the model into. It also gets the tensors computed so far, and hands them back with the outcome. A
+lane knows nothing of queues, policies or answers, so it shares little with the controller.
 """
 
 import queue
@@ -23,7 +24,7 @@ from .work import Memory, Product, Tensors, Work
 
 
 class Step(NamedTuple):
-    """The part of some work that one grant allows."""
+    """The part of some work that one grant (the policy's permission to compute) allows."""
 
     work: Work
     device: Device
@@ -32,11 +33,11 @@ class Step(NamedTuple):
     """None if the one stage is the whole model."""
     first: int
     usual_ms: Sequence[float]
-    """Of each slice that may run, from `first` on."""
+    """The expected cost of each slice that may run, from `first` on."""
     until_ms: float
     outputs: list[str]
     copies_feeds: bool
-    """The planner wants these inputs, if the work finishes."""
+    """Whether to copy the inputs when the work finishes, so that a plan can be made for them."""
 
 
 class Stretch(NamedTuple):
@@ -53,19 +54,19 @@ _Launched = tuple[int, int, float, Any, Any]
 
 
 class Execution:
-    """A step on its lane.
+    """A step that has been handed to a lane, and its progress.
 
-    Meanwhile the controller may take `stretches` as they come, and call `stop` and `abort`. It may
-    read the rest once the lane has reported.
+    While the lane works, the controller may take finished `stretches`, and call `stop` and `abort`.
+    The other fields are final only once the lane has reported the outcome.
     """
 
     is_stopping = is_aborted = False
     planner_feeds: Feeds | None = None
     began_ms = prepared_ms = computed_ms = 0.0
     core_wait_ms = 0.0
-    """For how long its thread was without a core, once it had begun."""
+    """How long the lane's thread was without a core after the step had begun."""
     laps = 0
-    """How many passes have finished."""
+    """How many passes through the model have finished. A reply may make several in one step."""
 
     def __init__(self, step: Step, so_far: Tensors, memory: Memory, arena: Arena) -> None:
         self.step, self.tensors, self.next = step, so_far, step.first
@@ -78,11 +79,14 @@ class Execution:
         self.is_stopping = True
 
     def abort(self) -> None:
-        """Fail at the next node."""
+        """Make the step fail at the model's next node."""
         self.is_stopping = self.is_aborted = self._options.terminate = True
 
     def compute(self, resizes: bool) -> Product | None:
-        """On the CPU. Gives None if slices remain."""
+        """Run the step on the CPU. Returns None if slices remain for a later step.
+
+        `resizes` says that the inputs include pictures, which must be resized first.
+        """
         self.began_ms, ran_ms = now_ms(), system.running_ms()
         try:
             return self._compute(resizes)
@@ -95,7 +99,8 @@ class Execution:
             values |= step.work.feeds(self._memory, step.device)
             self.prepared_ms = now_ms()
             if resizes and step.plan:
-                return None  # That has used up the time that was granted.
+                # Resizing the pictures has used up the time that was granted.
+                return None
         for usual_ms in step.usual_ms:
             if self.next > step.first and not self._has_time_for(usual_ms):
                 break
@@ -109,11 +114,13 @@ class Execution:
                 cost_ms = self._await(*self._launch(0, 1))
                 product = self._conclude(work)
             except Exception:
-                break  # The passes so far still count. If it fails again, its own step will say so.
+                # Keep the passes that succeeded. The failed pass is tried again in a step of its
+                # own, which reports the error if it recurs.
+                break
         return product
 
     def launch(self) -> None:
-        """A GPU is handed all the slices at once. Another thread may `collect` meanwhile."""
+        """Queue all of the step's slices on the GPU. Another thread may `collect` meanwhile."""
 
         def launch_all() -> _Launched:
             with self.step.device.guarded():
@@ -123,6 +130,7 @@ class Execution:
         self._launched.put(attempt(launch_all))
 
     def collect(self) -> Product | None:
+        """Wait for the GPU to finish the step. Returns None if slices remain for a later step."""
         if isinstance(launched := self._launched.get(), Exception):
             raise launched
         with self.step.device.guarded():
@@ -148,7 +156,10 @@ class Execution:
         return first, count, began_ms, began, in_flight
 
     def _await(self, first: int, count: int, began_ms: float, began: Any, _alive: Any) -> float:
-        """What a GPU has yet to read stays alive until it has finished."""
+        """Wait for launched slices to finish, and return their cost in milliseconds.
+
+        `_alive` is unused, but keeps the tensors that a GPU has yet to read from being freed.
+        """
         cost_ms = self.step.device.finish(began)
         self.next, self.computed_ms = first + count, now_ms()
         self.stretches.append(Stretch(first, count, began_ms, self.computed_ms, cost_ms))
@@ -163,7 +174,7 @@ class Execution:
         return work.conclude(self.tensors, self.step.outputs, self._arena)
 
     def _allocate(self, name: str, dtype: np.dtype[Any], shape: Shape) -> NDArray[Any]:
-        """An output that goes to the host is put together where the host can read it."""
+        """Allocate a tensor that slices fill in parts: in shared memory, if the host gets it."""
         if name not in self.step.outputs:
             return np.empty(shape, dtype)
         self.tensors.assembled[name], array = tensors.reserve(dtype, shape, self._arena)
@@ -171,7 +182,11 @@ class Execution:
 
 
 class GpuLane:
-    """A GPU has one queue, so one thread feeds it. Others upload ahead of it and wait behind it."""
+    """The threads that drive a GPU.
+
+    A GPU has one queue, so one thread feeds it. A second thread uploads inputs in advance. If the
+    device can queue several steps, a third waits for their results, so that feeding can go on.
+    """
 
     def __init__(self, inbox: Inbox, device: Device) -> None:
         self.feeding, self.staging = Executors(inbox, 1), Executors(inbox, 1)
@@ -179,7 +194,7 @@ class GpuLane:
         self._device = device
 
     def stage(self, work: Work, memory: Memory, then: Callable[[Feeds | Exception], None]) -> None:
-        """Make the inputs ready on the GPU. That is no work for it, and needs no grant."""
+        """Upload the inputs in advance. The GPU computes nothing, so this needs no grant."""
 
         def upload() -> Feeds:
             self._device.upload(values := work.feeds(memory, self._device))

@@ -1,4 +1,10 @@
-"""From the policy's grants to steps on lanes, and from their outcomes back to the policy."""
+"""Starts the runs that the scheduling policy allows, and reports back how they went.
+
+A run is one queued pass through a model. The policy gives a run a grant, which is permission to
+compute for a while in a certain `Form`: whole or in slices, at normal or idle priority. The
+launcher finds the ORT sessions for that form, and hands the granted part of the run, a `Step`, to a
+lane: a pool of threads that do the computing.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -22,6 +28,8 @@ from .work import Memory, Product, Tensors
 
 
 class Lanes(NamedTuple):
+    """The CPU lanes (for short jobs, at normal priority, at idle priority) and the GPU lane."""
+
     short: Executors
     normal: Executors
     idle: Executors
@@ -50,7 +58,11 @@ class Launcher:
         self._cells, self._tracer = shared.cells, tracer
 
     def launch(self, now: float) -> bool:
-        """Start what may start. Says whether a job was run here and now, and more may follow."""
+        """Start every run that the policy allows.
+
+        Returns True if the controller computed a tiny job itself. Launching stops there so that new
+        messages can be read, and the caller should then call again without waiting.
+        """
         policy, self.is_holding = self._policy, False
         while run := policy.next_task(now):
             assert isinstance(run, Run)
@@ -71,7 +83,7 @@ class Launcher:
         return False
 
     def review(self, now: float) -> None:
-        """Bring the steps that are under way into line with the policy."""
+        """Stop or abort the steps under way that the policy no longer allows."""
         for run, execution in self.under_way.items():
             grant = self._policy.running[run]
             if self._policy.should_stop(grant, now):
@@ -97,18 +109,24 @@ class Launcher:
             self._tracer.ran(step, first, began_ms, ended_ms)
 
     def _share_helpers(self, now: float) -> None:
-        """The runs of one session share its helpers, and the highest priority decides."""
-        wishes: dict[Helpers, tuple[int, bool]] = {}
+        """Decide for each session whether its helper threads work or rest.
+
+        All the runs of a session share its helpers, so the run of highest priority decides.
+        """
+        votes: dict[Helpers, tuple[int, bool]] = {}
         for run, execution in self.under_way.items():
             if not execution.step.plan and (helpers := execution.step.stages[0].helpers):
-                wish = run.priority, self._policy.is_solo(self._policy.running[run], now)
-                wishes[helpers] = max(wish, wishes.get(helpers, wish))
-                run.was_slowed |= wish[1] or len(self._policy.long_priorities) > 1
-        for helpers, (_, is_solo) in wishes.items():
+                vote = run.priority, self._policy.is_solo(self._policy.running[run], now)
+                votes[helpers] = max(vote, votes.get(helpers, vote))
+                run.was_slowed |= vote[1] or len(self._policy.long_priorities) > 1
+        for helpers, (_, is_solo) in votes.items():
             helpers.rest(is_solo)
 
     def _prepare(self, run: Run, now: float) -> Form | None:
-        """Give the best form that is ready, and have a better one made. None is to wait."""
+        """Return the best form whose sessions are ready, or None if the run must wait.
+
+        If the sessions of the policy's preferred form are missing, this starts to have them made.
+        """
         model, store = run.model, self._sessions
         if model.entry is None:
             return None
@@ -116,16 +134,17 @@ class Launcher:
         if not run.next:
             run.choose_plan()
             cold = run.program if model.device.is_gpu and not run.work.program else None
-            # While an earlier plan can serve, the long first run of a better one is not a caller's.
+            # A plan's first run on a GPU is slow. So warm a new plan up apart from the job, and run
+            # the job by an earlier plan that is already warm.
             if cold and not cold.is_warm and (warm := model.stand_in(run.shapes)):
                 loader.warm(cold)
                 run.follow(warm)
         forms = self._policy.forms_for(run, now)
         if forms[0].sliced and run.wants_plan:
             loader.hurry(run.priority)
-        is_bound = all(form.sliced for form in forms)
+        is_sliced_only = all(form.sliced for form in forms)
         if not run.slices:
-            if is_bound and self._awaits_plan(run, loader, now):
+            if is_sliced_only and self._awaits_plan(run, loader, now):
                 return None
             forms = [form._replace(sliced=False) for form in forms]
         keys = {f: Key(model, run.program if f.sliced else None, *f[1:]) for f in forms}
@@ -133,18 +152,22 @@ class Launcher:
         if run.next and not ready and run.program not in model.programs:
             run.rewind(self._arena)  # Its plan has been replaced, or its files have gone.
             return self._prepare(run, now)
-        # One that waits lets go of its sessions, or it could keep others waiting for room.
+        # A run that must wait releases its sessions. Otherwise they could not be evicted, and other
+        # runs might wait for room for theirs.
         run.use(ready[1] if ready else None)
         if not ready or ready[0] != forms[0]:
             if not forms[0].sliced or run.program in model.programs:
-                is_vital = is_bound or not (forms[0].sliced or forms[0].always_spins)
+                is_vital = is_sliced_only or not (forms[0].sliced or forms[0].always_spins)
                 store.prepare(keys[forms[0]], insist=is_vital)
-            if not ready and not is_bound:
+            if not ready and not is_sliced_only:
                 store.prepare(Key(model, None, forms[0].background), insist=True)
         return ready and ready[0]
 
     def _awaits_plan(self, run: Run, loader: Loader, now: float) -> bool:
-        """For a run that is to be sliced. It goes uncut only if no plan can be had."""
+        """Return whether a run that should be sliced must wait for a plan, and ask for one.
+
+        Such a run goes uncut only if no plan can be made.
+        """
         if run.program or loader.has_failed(now):
             return False
         loader.give_way_to(run.shapes)
@@ -167,6 +190,7 @@ class Launcher:
         self._lanes.gpu.stage(run.work, self._memory, on_staged)
 
     def _start(self, run: Run, grant: Grant) -> bool:
+        """Hand the granted step to a lane. Returns True if the controller computed it instead."""
         model, lanes, plan, usual_ms = run.model, self._lanes, None, [0.0]
         assert run.sessions is not None
         if run.staged_on not in (None, model.device):
@@ -197,6 +221,7 @@ class Launcher:
         return False
 
     def _finish(self, run: Run, earlier_ms: float, outcome: Product | Exception | None) -> None:
+        """Record the times of a step that has ended, and end or restart its run if need be."""
         execution, grant, now = self.under_way.pop(run), self._policy.running[run], now_ms()
         step, began_ms, prepared_ms = execution.step, execution.began_ms, execution.prepared_ms
         self.record(run, execution)
@@ -219,7 +244,8 @@ class Launcher:
             speedup = self._sessions.threads if run.was_slowed else 1
             run.cost.learn(run.cost_ms / execution.laps, speedup)
         elif execution.is_aborted and grant.is_short and not run.verdict:
-            run.cost.learn(run.running_ms - earlier_ms)  # It is not short, this time.
+            # The job was taken for short but had to be aborted, so correct its estimate.
+            run.cost.learn(run.running_ms - earlier_ms)
         self._policy.finished(grant, run.running_ms - earlier_ms, now)
         if isinstance(outcome, Product):
             self._succeed(run, execution, outcome, now)
@@ -241,7 +267,8 @@ class Launcher:
         if feeds is not None and loader and loader.may_replan(now) and model.entry:
             program, wants_better = model.choose(run.shapes)
             if wants_better:
-                # A plan that was made for such inputs and still misses was timed wrongly.
+                # If a plan was made for these shapes and still fits badly, its timings were wrong.
+                # The planner is then given the cost that real jobs have had.
                 is_wrong = program is not None and program.is_for(run.shapes)
                 loader.plan(run.shapes, lambda: feeds, run.cost.least_ms if is_wrong else None)
         self._runs.end(run, product)

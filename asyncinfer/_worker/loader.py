@@ -1,4 +1,10 @@
-"""Bringing a model from a path to ready, keeping its plans fit, and telling the host how far."""
+"""Takes a model from a file to being ready for jobs, and reports the progress to the host.
+
+The loader finds the optimised model in the cache, or has the planner process put it there. It then
+asks for a plan, which cuts the model into short slices for inputs of certain shapes, and warms that
+plan up if the model is on a GPU. Later it asks for new plans when jobs show that the present ones
+fit badly. A `Program` is a plan together with the graphs of its slices.
+"""
 
 import functools
 import math
@@ -20,10 +26,10 @@ from .models import LoadedModel, Program
 from .planner_process import PlannerClient, Request
 from .work import WarmUp
 
-_OPENED = 0.4
+_PROGRESS_WHEN_OPENED = 0.4
 _FIRST_PAUSE_MS, _LONGEST_PAUSE_MS = 500.0, 600_000.0
-_FREE_TRIES = 4
-"""So many bad jobs in a row may each start the planner. After that it has its pauses."""
+_TRIES_BEFORE_PAUSING = 4
+"""After this many jobs in a row whose inputs were useless for planning, pauses are enforced."""
 
 _Opened = tuple[Entry, list[list[Program]]]
 
@@ -44,7 +50,7 @@ class Services(Protocol):
 
 
 class Loader:
-    """Only the controller calls it, and nothing here waits."""
+    """Loads one model. Only the controller's thread calls it, and no method waits."""
 
     def __init__(self, model: LoadedModel, services: Services) -> None:
         self.model = model
@@ -84,7 +90,7 @@ class Loader:
         self._services.changed()
 
     def hurry(self, priority: int) -> None:
-        """A job waits for the plan that is being made."""
+        """Note that a job of this priority is waiting for the plan that is being made."""
         if self._request:
             self._request.claim = max(self._request.claim, priority)
 
@@ -94,13 +100,19 @@ class Loader:
             self.hurry(0)
 
     def give_way_to(self, shapes: Shapes) -> None:
-        """Planning takes as long as several runs, so a job does not wait out a far larger one's."""
+        """Cancel the planning under way if it is for inputs over twice as large as `shapes`.
+
+        Planning takes as long as several runs, so a small job should not wait for a large job's
+        plan.
+        """
         if self.is_ready and self._request and 2 * _size(shapes) < _size(self._planning_for):
             self.close()
 
     def has_failed(self, now: float) -> bool:
-        """If so, a job that has no plan runs whole, and does not ask for one."""
-        is_discouraged = self._unusable_tries >= _FREE_TRIES and now < self._paused_until_ms
+        """Return whether planning has failed, so that a job without a plan should run uncut."""
+        is_discouraged = (
+            self._unusable_tries >= _TRIES_BEFORE_PAUSING and now < self._paused_until_ms
+        )
         return self._has_failed or is_discouraged
 
     @property
@@ -114,7 +126,11 @@ class Loader:
     def plan(
         self, shapes: Shapes, feeds: Callable[[], Feeds | None], seen_ms: float | None
     ) -> None:
-        """Have the model cut for these inputs, which `feeds` copies on an executor."""
+        """Ask the planner for a plan for inputs of these shapes.
+
+        `feeds` is called on another thread to copy the inputs. `seen_ms` is what real jobs have
+        cost, and is given when an earlier plan's timings proved wrong.
+        """
 
         def ask(copied: Feeds | Exception | None) -> None:
             if isinstance(copied, InputError):  # A held tensor cannot be cast: its job will say so.
@@ -131,9 +147,10 @@ class Loader:
         self._services.files.launch(feeds, ask)
 
     def fail(self, shapes: Shapes, error: Exception, *, is_unchecked: bool = False) -> None:
-        """The model goes on uncut, or with the plans that it has, and tries again later.
+        """Handle a failure to plan. The model goes on uncut, or with the plans that it has.
 
-        If its GPU's answers are unchecked, it moves to the CPU where it may.
+        Planning may be tried again later. `is_unchecked` says that the GPU's results have never
+        been compared with the CPU's, in which case the model moves to the CPU if that is allowed.
         """
         model, self.is_planning = self.model, False
         if model.entry and not model.entry.exists():
@@ -144,7 +161,7 @@ class Loader:
             self._conclude_without_plan(shapes, explain(error))
 
     def leaves_gpu(self, failure: str, error: Exception) -> bool:
-        """Move the model to the CPU because of a failure on a GPU, and say whether it may move."""
+        """Move the model to the CPU after a failure on a GPU, if allowed. Returns True if moved."""
         device = self.model.device
         return device.is_gpu and self._falls_back(f"on {device.name} {failure} ({explain(error)})")
 
@@ -153,7 +170,8 @@ class Loader:
 
         def on_warm() -> None:
             self._is_warming = False
-            model.note_warm(program)  # Even if made-up inputs failed: they would again.
+            # Count the plan as warm even if the run failed: the same inputs would fail again.
+            model.note_warm(program)
             if model.is_unloaded:
                 return
             if model.entry is not entry:
@@ -239,7 +257,8 @@ class Loader:
             self._has_asked = False
             if self._falls_back():
                 return
-            self._note(self._step, self._phase, 0.0)  # Its time so far is known with the inputs.
+            # Send the loading times so far, so that the host has them when it learns the inputs.
+            self._note(self._step, self._phase, 0.0)
             services.tell(messages.Opened(model.load.model, entry.signature, model.load))
             services.is_prepared(model)
             self.advance()
@@ -259,13 +278,14 @@ class Loader:
 
     def _on_cut(self, shapes: Shapes, programs: list[Program] | Exception) -> None:
         self._request, self.is_planning = None, False
-        if isinstance(programs, UnusableInputs):  # That says nothing against the next inputs.
+        # The fault lay in these inputs, so planning with another job's may still work.
+        if isinstance(programs, UnusableInputs):
             self._unusable_tries += 1
             self._conclude_without_plan(
                 shapes, f"the inputs to plan with were of no use: {programs}"
             )
         elif isinstance(programs, Exception):
-            # Only a plan shows that a GPU's answers have been held against the CPU's.
+            # Planning compares a GPU's results with the CPU's. With no plan, that check is missing.
             is_unchecked = self.model.device.is_gpu and not self.model.programs
             self.fail(shapes, programs, is_unchecked=is_unchecked)
         else:
@@ -275,7 +295,10 @@ class Loader:
                 self._conclude(programs[0])
 
     def _falls_back(self, failure: str | None = None) -> bool:
-        """Start again on the CPU, if the GPU gets the model wrong and nobody asked for that GPU."""
+        """Reload the model on the CPU if the GPU gets it wrong. Returns whether that happened.
+
+        The model stays if the user chose the device, or if it may have left state on the GPU.
+        """
         model = self.model
         mismatch = next(filter(None, (p.plan.mismatch for p in model.programs)), failure)
         if not mismatch or model.has_state or not self._services.config.is_auto:
@@ -293,7 +316,7 @@ class Loader:
         self._services.tell(messages.Planned(load.model, plan, program.plan.device))
 
     def _conclude_without_plan(self, shapes: Shapes, cause: str) -> None:
-        """Tell the host why, with an earlier plan or else with one that stands in."""
+        """Tell the host why planning failed, along with an earlier plan or a provisional one."""
         model, threads = self.model, self._services.config.threads or 1
         if model.programs:
             self._conclude(model.programs[0], f"a better plan could not be made ({cause})")
@@ -304,7 +327,11 @@ class Loader:
             self._conclude(stand_in, f"it could not be cut ({cause})")
 
     def _conclude(self, program: Program, setback: str | None = None) -> None:
-        """Planning that is asked for again and again waits twice as long each time."""
+        """Finish a round of planning: send the host the plan, and set a pause before the next.
+
+        The pause doubles if rounds follow each other closely, so that planning cannot run all the
+        time.
+        """
         now = now_ms()
         is_soon = now < self._paused_until_ms + max(4 * self._pause_ms, 60_000)
         self._pause_ms = min(2 * self._pause_ms * is_soon, _LONGEST_PAUSE_MS) or _FIRST_PAUSE_MS
@@ -327,7 +354,7 @@ class Loader:
 
         is_cut = type(message) is messages.Cut
         phase: Phase = "planning" if is_cut else "optimising"
-        start, stop = (_OPENED, 0.95) if is_cut else (0.1, _OPENED)
+        start, stop = (_PROGRESS_WHEN_OPENED, 0.95) if is_cut else (0.1, _PROGRESS_WHEN_OPENED)
         self._request = Request(message, digest, then, on_step)
         if self._is_awaited:
             self.hurry_until_ready()
@@ -335,6 +362,7 @@ class Loader:
         self._note("starting the planner", phase, start)
 
     def _note(self, step: str, phase: Phase, progress: float) -> None:
+        """Send the host the loading progress, and the time spent in each step so far."""
         if self.is_ready:
             phase = "ready"
         else:

@@ -1,4 +1,9 @@
-"""A loaded model: its plans, what its jobs have cost, and whether the two still agree."""
+"""The worker's record of a loaded model: its plans, and what its jobs have cost.
+
+A plan cuts the model into slices of about `slice_ms` each, for inputs of certain shapes. Similar
+shapes form a bucket, and costs are learnt for each bucket. This file uses those costs to pick the
+best plan for a job, and to tell when a new plan is needed.
+"""
 
 import math
 from collections import OrderedDict
@@ -12,8 +17,8 @@ from .._vocabulary.limits import MAX_BUCKETS, MAX_PLANS
 from .._vocabulary.messages import Load
 from .._vocabulary.plan import Shapes, TensorSpec, bucket_of
 
-_FAR = 2.5
-"""Slices this many times longer or shorter than they were meant to be call for another plan."""
+_MAX_MISFIT = 2.5
+"""A new plan is wanted when slices are this many times longer or shorter than intended."""
 
 
 class Program:
@@ -22,19 +27,20 @@ class Program:
     is_warm = False
     """A GPU has run it, and so has compiled its kernels."""
     is_replaced = False
-    """It only stands in for its successor, until that is warm."""
+    """A newer plan exists for these shapes. This one is kept only until the newer one is warm."""
 
     def __init__(self, stored: StoredPlan) -> None:
         self.plan, self.graphs = stored
         self._json = self.plan.to_json()
         self._planned_ms = [part.cost_ms for part in self.plan.slices]
         self._total_ms = max(1e-3, self.plan.cost_ms)
-        # The slice that a moment is likely to fall in. A plain mean would count the crumbs.
+        # The mean length of a slice, weighted by length. A plain mean would be pulled down by tiny
+        # slices that take almost none of the time.
         self._typical_ms = max(1e-3, sum(ms * ms for ms in self._planned_ms) / self._total_ms)
         self._costs: OrderedDict[Shapes, SliceCosts] = OrderedDict()
 
     def to_json(self, load: Load, setback: str | None) -> str:
-        """As the host is to see it. `setback` says why there is no better plan."""
+        """Return the plan as the host shows it. `setback` says why there is no better plan."""
         if not (mismatch := load.mismatch or self.plan.mismatch) and not setback:
             return self._json
         plan = replace(self.plan, mismatch=mismatch, reason=mismatch)
@@ -48,10 +54,10 @@ class Program:
             scale = self._scales(shapes, whole)[0]
             return SliceCosts([cost_ms * scale for cost_ms in self._planned_ms])
 
-        return _recall(self._costs, shapes, guess)
+        return _get_or_make(self._costs, shapes, guess)
 
     def misfit(self, shapes: Shapes, whole: Cost) -> float:
-        """By what factor its slices miss their length on such inputs, at the least."""
+        """Estimate, cautiously, by what factor slices are too long or short for these shapes."""
         slice_ms, typical_ms = self.plan.slice_ms, self._typical_ms
         if not slice_ms or not self.graphs:
             return 1.0
@@ -64,11 +70,13 @@ class Program:
         return max(factors)
 
     def _scales(self, shapes: Shapes, whole: Cost) -> tuple[float, float]:
-        """The least and the most that such a job costs, as multiples of what was planned for."""
+        """Return the least and the most that such a job costs, as multiples of the planned cost."""
         if whole.is_known:
             low_ms, high_ms = sorted((self._total_ms, max(1e-3, self.plan.whole_ms)))
             return whole.least_ms / high_ms, whole.most_ms / low_ms
-        # Each input counts on its own: a long prompt is smaller in all than one token and its past.
+        # No cost is known yet, so go by the input that has grown most. The total size would
+        # mislead: a long prompt is slower than one token with a large key-value cache, but is
+        # smaller.
         planned = dict(self.plan.shapes)
         growths = (math.prod(s) / max(1, math.prod(planned.get(name, s))) for name, s in shapes)
         return (growth := max(growths, default=1.0)), growth
@@ -90,7 +98,7 @@ class LoadedModel:
 
     @property
     def is_seeded(self) -> bool:
-        """It draws random numbers from a sequence that lives in its session."""
+        """Whether the model draws seeded random numbers, whose sequence lives in its session."""
         return self.entry is not None and self.entry.seeded
 
     def input_named(self, name: str) -> TensorSpec:
@@ -105,7 +113,9 @@ class LoadedModel:
                 folder=str(entry.folder), inputs=self.inputs, decoder=entry.decoder
             )
             self.is_per_row = (
-                entry.has_steady_outputs and _share_rows(entry.signature.inputs) and self.is_per_row
+                entry.has_steady_outputs
+                and _share_batch_axis(entry.signature.inputs)
+                and self.is_per_row
             )
 
     def adopt(self, programs: list[Program]) -> None:
@@ -122,7 +132,7 @@ class LoadedModel:
             self.programs = [p for p in self.programs if not (p.is_replaced and p.is_for(shapes))]
 
     def cost(self, shapes: Shapes) -> Cost:
-        return _recall(self._costs, shapes, Cost)
+        return _get_or_make(self._costs, shapes, Cost)
 
     def choose(self, shapes: Shapes) -> tuple[Program | None, bool]:
         """The best plan for these shapes so far, and whether a better one should be made."""
@@ -139,18 +149,23 @@ class LoadedModel:
             if not plan.has_bands or dict(plan.shapes) == dict(shapes):
                 misfit = program.misfit(shapes, cost)
                 is_own = program.is_for(shapes)
-                ranks[program] = max(misfit, _FAR), not plan.has_bands, not is_own, misfit
+                ranks[program] = max(misfit, _MAX_MISFIT), not plan.has_bands, not is_own, misfit
         best = min(ranks, key=ranks.__getitem__, default=None)
-        return best, best is None or ranks[best][0] > _FAR
+        return best, best is None or ranks[best][0] > _MAX_MISFIT
 
 
-def _share_rows(inputs: tuple[TensorSpec, ...]) -> bool:
-    """First axes of different names need not all be the batch. Converters make up `unk__` ones."""
+def _share_batch_axis(inputs: tuple[TensorSpec, ...]) -> bool:
+    """Return whether the inputs' first axes could all be the same batch axis.
+
+    Axes with different names may be unrelated. Converters make up the `unk__` names, so those are
+    ignored.
+    """
     names = {spec.shape[0] for spec in inputs if spec.shape and isinstance(spec.shape[0], str)}
     return sum(not str(name).startswith("unk__") for name in names) < 2
 
 
-def _recall[T](known: OrderedDict[Shapes, T], shapes: Shapes, make: Callable[[], T]) -> T:
+def _get_or_make[T](known: OrderedDict[Shapes, T], shapes: Shapes, make: Callable[[], T]) -> T:
+    """Look up the bucket of `shapes` in a least-recently-used cache, and add it if missing."""
     bucket = bucket_of(shapes)
     if bucket in known:
         known.move_to_end(bucket)

@@ -1,6 +1,8 @@
-"""The worker's handle on the planner: started on demand, paused for jobs and frames, soon let go.
+"""The worker's client for the planner, a separate process that optimises and cuts models.
 
-Conversations with it run on executors, and share nothing with the controller but what it posts.
+A planner is started on demand, paused while jobs or frames need the machine, and ended soon after
+its last request. Waiting for its answers blocks, so executor threads do that, and post the progress
+and the outcome to the controller.
 """
 
 import functools
@@ -20,18 +22,24 @@ from .._vocabulary.errors import Error
 from .._vocabulary.limits import FLOOR
 from .executors import Executors, Inbox
 
-_LINGER_MS = 1000.0  # Starting takes half a second, and models tend to be loaded together.
+# How long an idle planner is kept. Starting one takes half a second, and models tend to be loaded
+# together.
+_LINGER_MS = 1000.0
 _STARVED_MS = 2000.0
 _STUCK_SHARE = 0.002
-"""Of a core. A crowded machine or a slow disk leaves more, and watching its parent takes less."""
+"""A planner that uses less than this share of a core is taken to be stuck.
+
+A crowded machine or a slow disk leaves it more than this, and the CPU time that a stuck planner
+spends watching its parent process is less.
+"""
 _LONGEST_STEP_MS = 600_000.0
 _MOST_PLANNERS = 4
-"""All but one are paused, and keep their memory."""
+"""The most planners that serve requests at once. All but one are paused, but still use memory."""
 _STARVED = "was starved"
 
 
 class PlannerLost(Exception):
-    """Twice running, the planner ended or was stuck before it had answered."""
+    """On two attempts, the planner ended or got stuck before it had answered."""
 
 
 class Child:
@@ -83,23 +91,25 @@ class Child:
 
 @dataclass(eq=False)
 class Request:
+    """A task for the planner, with its callbacks and the state of the present attempt."""
+
     message: messages.Optimise | messages.Cut
     digest: Callable[[Any], Any]
     """Turns the answer into what `then` is given, off the controller's thread."""
     then: Callable[[Any], None]
     on_step: Callable[[messages.Milestone], None]
     claim: float = -math.inf
-    """The highest priority that waits for it. With none, it gives way to jobs."""
+    """The highest priority of any job that waits for this request. With none, jobs go first."""
     child: Child | None = None
     is_cancelled = has_failed = was_starved = False
     fault = ""
     """Why the worker killed its planner."""
-    # Counted only while it may run.
+    # For detecting a stuck planner. Time for which the planner is paused does not count.
     watched_ms = cpu_ms = step_ms = 0.0
 
 
 class PlannerClient:
-    """Serves one request at a time: optimising before cutting, and then by claim."""
+    """Serves one request at a time: optimising before cutting, then the most urgent first."""
 
     def __init__(self, config: messages.Configure, inbox: Inbox, spare: Child | None) -> None:
         self._config, self._inbox = config, inbox
@@ -133,7 +143,10 @@ class PlannerClient:
             self._line(request).remove(request)
 
     def pace(self, may_run: bool, *, is_idle: bool) -> None:
-        """`is_idle` asks for idle priority."""
+        """Let the most urgent request run if `may_run`, and pause the planners of all others.
+
+        `is_idle` asks for the planners to be lowered to idle priority.
+        """
         current = max(self._optimising or self._cutting, key=lambda request: request.claim)
         if current not in self._serving and len(self._serving) == _MOST_PLANNERS:
             current = next(r for r in (*self._optimising, *self._cutting) if r in self._serving)
@@ -148,7 +161,8 @@ class PlannerClient:
 
     def watch(self, now: float, longest_tick_ms: float) -> None:
         """Call often. It ends a planner that is idle, stuck, or starved at idle priority."""
-        # A longer tick means that the worker was suspended too.
+        # Cap the time since the last call. A longer interval means that the worker was suspended
+        # too, which must not count against the planner.
         passed_ms, self._watched_ms = min(now - self._watched_ms, longest_tick_ms), now
         if self._spare and not self and now - self._spare_since_ms > _LINGER_MS:
             self._keep(None)
@@ -214,7 +228,9 @@ class PlannerClient:
         if has_died and not request.is_cancelled:
             if request.fault == _STARVED or not request.has_failed:
                 request.has_failed |= request.fault != _STARVED
-                return  # It is served again: the cause may have been another program's doing.
+                # Leave the request queued for another attempt, since another program may have been
+                # the cause.
+                return
             outcome = PlannerLost(f"its planner {request.fault or outcome}")
         self._line(request).remove(request)
         if not request.is_cancelled:

@@ -1,4 +1,10 @@
-"""Work that is waiting its turn or under way, from a source's offer until its outcome is back."""
+"""Runs, and the list of all those that have not ended.
+
+A run is one `Work` (a pass through a model) that is waiting its turn or under way. A source, which
+looks after one kind of job, adds the run and is called back with its outcome. In between, the run
+goes to a lane (the threads that compute) in one or more steps, and keeps its tensors from one step
+to the next.
+"""
 
 import math
 from collections.abc import Callable
@@ -21,22 +27,25 @@ TOO_LATE = JobDropped("the job could no longer meet its deadline")
 
 
 class Run(Task):
-    """Only the controller's thread reads or writes it. `TaskPhase` explains its phases."""
+    """Some work and its progress, in the form that the policy schedules.
+
+    Only the controller's thread reads or writes a run. `TaskPhase` explains its phases.
+    """
 
     program: Program | None = None
     wants_plan = False
-    """No plan suits it."""
+    """No plan suits the run's input shapes, so a new one should be made."""
     asked_on = ""
-    """The device for which one has been asked for with its inputs."""
+    """The name of the device for which a plan has been requested with this run's inputs."""
     staged_on: Device | None = None
-    """The GPU on which `tensors` has its inputs ready."""
+    """The GPU to which the inputs in `tensors` have been uploaded."""
     sessions: Sessions | None = None
     execution: Execution | None = None
-    """While a lane has a step of it, and with that its tensors."""
+    """The step that a lane is computing, if any. The lane owns the run's tensors meanwhile."""
     verdict: Error | None = None
-    """What it is to end with, once it is LEAVING."""
+    """The error that a withdrawn run will end with, once its lane has let go of it."""
     was_slowed = False
-    """It has had to share the cores, or do without its helper threads."""
+    """The run has had to share the cores, or to do without its helper threads."""
     started_ms = cost_ms = copy_ms = 0.0
     running_ms = preempted_ms = 0.0
     """The time that its steps have taken, and the part of that in which they had no core."""
@@ -54,7 +63,11 @@ class Run(Task):
 
     @property
     def is_exclusive(self) -> bool:
-        """Random numbers come in a sequence, and a first batch is held against the job before."""
+        """Whether the model's jobs must take turns instead of running side by side.
+
+        A seeded model must draw its random numbers in order. And the first batch of a model is
+        checked against the job before it, so that job must finish first.
+        """
         model = self.model
         return model.is_seeded or bool(model.load.max_batch and model.is_per_row is None)
 
@@ -63,7 +76,10 @@ class Run(Task):
         return bool(self.started_ms) or self.phase not in (TaskPhase.READY, TaskPhase.BLOCKED)
 
     def change(self, work: Work) -> None:
-        """Until it has started, another job of the same rank can join it or take its place."""
+        """Replace the work of a run that has not started, keeping its place in the queue.
+
+        This is how a job of the same priority joins a batch, or replaces a stream's waiting job.
+        """
         self.work, self.shapes, self.phase = work, work.shapes(), TaskPhase.READY
         had_pictures = self.has_pictures and len(work.jobs) > 1
         self.cost = self.model.cost(self.shapes)
@@ -82,7 +98,7 @@ class Run(Task):
         self.follow(program)
 
     def follow(self, program: Program | None) -> None:
-        """Run by this plan, if it is to be sliced."""
+        """Use this plan whenever the run is computed in slices."""
         self.program = program
         self.slices = program.costs(self.shapes, self.cost) if program and program.graphs else None
 
@@ -95,6 +111,7 @@ class Run(Task):
         self.sessions = sessions
 
     def rewind(self, arena: Arena) -> None:
+        """Discard the run's progress, so that it would start again from its first slice."""
         for packed in self.tensors.assembled.values():
             tensors.free(packed, arena)
         self.tensors, self.staged_on, self.next, self.cost_ms = Tensors({}, {}), None, 0, 0.0
@@ -108,13 +125,17 @@ class Runs:
         self.ended = 0
         self._policy, self._arena, self._all = policy, arena, dict[Run, None]()
         self._holding: dict[int, Run] = {}
-        """Those whose outputs are to be held, by job."""
+        """The runs whose outputs will stay in the worker as held tensors, by job number."""
 
     def of(self, model: LoadedModel) -> list[Run]:
         return [run for run in self._all if run.model is model]
 
     def add(self, work: Work, on_end: Callable[[Run, Outcome], None], flow: int = 0) -> Run:
-        """A model's runs are one flow, unless they say otherwise."""
+        """Queue some work. `on_end` will be called with its outcome.
+
+        A flow is a series of runs that get one share of the time. By default each model is one
+        flow.
+        """
         run = Run(work, on_end, flow or work.model.load.model)
         self._all[run] = None
         if work.jobs[0].hold:
@@ -123,12 +144,12 @@ class Runs:
         return run
 
     def set_priority(self, job: int, priority: int) -> None:
-        """For a job whose outputs others wait for."""
+        """Change the priority of a job with held outputs, for the sake of jobs that need them."""
         if (run := self._holding.get(job)) and run.priority != priority and not run.verdict:
             self._policy.set_priority(run, priority)
 
     def unblock(self) -> None:
-        """Something has changed that a run may have been waiting for."""
+        """Let every blocked run try again, because a model, a plan or a session may have come."""
         for run in self._all:
             if run.phase is TaskPhase.BLOCKED:
                 run.phase = TaskPhase.READY
@@ -149,7 +170,9 @@ class Runs:
         run.phase, self.ended = TaskPhase.ENDED, self.ended + 1
         run.rewind(self._arena)
         run.on_end(run, outcome)
-        self._policy.queue.discard(run)  # After its successor has come, its flow keeps its account.
+        # Leave the queue only after `on_end` has added any next run. The flow is then never empty,
+        # so the queue keeps its record of the time that the flow has used.
+        self._policy.queue.discard(run)
 
     def reject(self, outcome: Outcome) -> None:
         """Free results that will not be sent."""

@@ -1,8 +1,9 @@
-"""ORT sessions, made ahead of the grants that use them, within a limit on their number.
+"""Makes ONNX Runtime (ORT) sessions ahead of their use, within a limit on their number.
 
-Every session owns a pool of threads, which ORT cannot share between sessions unless it spins. On
-CUDA it owns library handles as well. So a plan may have only so many slices, and the sessions that
-were used least lately make room.
+Every session owns a pool of helper threads, which ORT cannot share between sessions unless the pool
+spins. On CUDA a session owns library handles as well. A plan needs a session for each of its
+slices, so it may have only so many slices. When the limit is reached, the least recently used
+sessions are destroyed to make room.
 """
 
 import functools
@@ -23,7 +24,8 @@ from .._vocabulary.limits import MAX_NODES, MAX_THREADS
 from .executors import Executors
 from .models import LoadedModel, Program
 
-_SESSIONS_SHARE = 7 / 8  # Of the worker's threads. Its executors are among the rest.
+# The share of the worker's threads that sessions may have. The executors need some of the rest.
+_SESSIONS_SHARE = 7 / 8
 _PLANS_AT_ONCE = 3
 _IN_USE_MS = 5000.0
 
@@ -38,12 +40,12 @@ class Key(NamedTuple):
     """None for the whole model."""
     background: bool
     always_spins: bool = False
-    """Both are as in `Form`."""
+    """`background` and `always_spins` mean what they do in the policy's `Form`."""
 
 
 @dataclass(eq=False)
 class Sessions:
-    """Those of one form of a model: one for each slice, or one for the whole."""
+    """The sessions for one way of running a model: one for each slice, or one for the whole."""
 
     key: Key
     entry: Entry
@@ -91,16 +93,16 @@ class SessionStore:
         self._all: dict[Key, Sessions] = {}
 
     def find(self, key: Key) -> Sessions | None:
-        """Give them if they are ready."""
+        """Return the sessions for `key`, or None if they are not ready."""
         sessions = self._all.get(key)
         if sessions is None and key.model.is_seeded:
             sessions = next((s for other, s in self._all.items() if other[:2] == key[:2]), None)
-        # Those of an earlier entry may be another device's.
+        # Sessions made from an earlier cache entry may belong to another device.
         is_usable = sessions and sessions.is_ready and sessions.entry is key.model.entry
         return sessions if is_usable else None
 
     def threads_in_use(self, now: float) -> list[frozenset[int]]:
-        """The ids of the maker, and of the helper threads of the sessions that were used lately."""
+        """Return the ids of the thread that makes sessions, and of recently used helper threads."""
         in_use = (s for s in self._all.values() if s.users or now < s.used_ms + _IN_USE_MS)
         return [self._maker.ids, *(sessions.helper_ids for sessions in in_use)]
 
@@ -108,9 +110,10 @@ class SessionStore:
         return any(key.model is model and not s.is_ready for key, s in self._all.items())
 
     def prepare(self, key: Key, *, insist: bool) -> None:
-        """See to it that they are on their way. Without `insist`, only at no other model's cost.
+        """Start making the sessions for `key`, or, if there is no room, start evicting others.
 
-        Raises if they never can be.
+        After an eviction the caller must ask again. Without `insist`, recently used sessions are
+        not evicted. Raises `InferenceError` if no eviction could make enough room.
         """
         entry = key.model.entry
         assert entry is not None
@@ -122,7 +125,7 @@ class SessionStore:
             self._all[key] = sessions = Sessions(key, entry, count, used_ms=now_ms())
             self._make_next(sessions)
             return
-        # A seeded model's sequence lives in its one session.
+        # Never evict a seeded model's session, which holds its place in the random sequence.
         movable = [s for s in self._all.values() if not s.entry.seeded]
         if count > self._free + self._leaving + sum(s.count for s in movable):
             if self._is_devices_limit:
@@ -142,7 +145,7 @@ class SessionStore:
                 self._discard(sessions)
 
     def sweep(self) -> None:
-        """Destroy those whose model or plan has gone."""
+        """Destroy the unused sessions whose model or plan has gone."""
         for sessions in list(self._all.values()):
             if sessions.is_ready and not sessions.users and _is_obsolete(sessions):
                 self._discard(sessions)
@@ -160,7 +163,8 @@ class SessionStore:
         overlaps = graph is None and not isinstance(entry.decoder, Decoder)
         try:
             if entry.exists():
-                if device.in_flight > 1:  # Its weights get memory that queued work may still use.
+                # The new session's weights may be given GPU memory that queued work still uses.
+                if device.in_flight > 1:
                     device.drain()
                 if entry.is_random and not raw:
                     source = with_fresh_seeds(graph or (entry.folder / entry.graph).read_bytes())
@@ -176,17 +180,21 @@ class SessionStore:
                     )
                 if self.threads == 1 or device.is_gpu:
                     return Stage(device, session)
-                return Stage(device, session, self._meet(session, key.background))
+                return Stage(device, session, self._set_up_helpers(session, key.background))
         except Exception:
             if entry.exists():
                 raise
         raise EntryGone
 
-    def _meet(self, session: Any, lowers: bool) -> Helpers:
-        """Helpers inherit a low priority only on Linux, so they are given it one by one."""
+    def _set_up_helpers(self, session: Any, lowers: bool) -> Helpers:
+        """Find a new session's helper threads, and give them idle priority if `lowers`.
+
+        Threads inherit a low priority only on Linux, so each helper's is set separately.
+        """
         helpers = Helpers(session, self.threads - 1)
         lower = functools.partial(system_threads.lower, idle=True)
-        # One that lowers itself holds the interpreter meanwhile, so that is the last resort.
+        # A thread that lowers its own priority holds the GIL while it does, which can stall the
+        # controller. So helpers lower themselves only where no other thread can do it for them.
         helpers.meet(lower if lowers and not system_threads.CAN_LOWER_OTHERS else lambda: None)
         for thread in helpers.ids if system_threads.CAN_LOWER_OTHERS else ():
             (lower if lowers else system_threads.give_way)(thread)

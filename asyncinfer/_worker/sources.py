@@ -1,7 +1,8 @@
-"""The kinds of work: a single job, a batch, and a stream. Replies are in `language`.
+"""The sources for single jobs, batches and streams. Those for replies are in `language`.
 
-A source offers work, takes the outcome, and answers its jobs. Once it has been given a job, nothing
-else needs to know which kind it is.
+A source looks after one kind of job. It describes a pass through the model as `Work`, queues that
+as a run, takes the outcome and answers its jobs. So the rest of the worker need not know which kind
+of job a run serves.
 """
 
 from collections import OrderedDict, deque
@@ -30,7 +31,7 @@ class Batches:
     def __init__(self, runs: Runs, answers: Answers) -> None:
         self.runs, self.answers = runs, answers
         self.latest: dict[Any, Batch] = {}
-        """By what jobs must agree on to share a run."""
+        """The newest batch for each key: the model, priority and input layout that jobs share."""
 
     def add(self, model: LoadedModel, job: Submit) -> None:
         may_share = model.load.max_batch and model.is_per_row is not False and not job.hold
@@ -45,10 +46,12 @@ class Batches:
 
 
 class Batch:
-    """An output may be as long as the batch by chance.
+    """Jobs whose inputs are stacked along the first axis, and computed in one run.
 
-    So its shape must not depend on the numbers, and until that has been seen to follow the rows,
-    the first of such jobs runs alone to compare.
+    Splitting the outputs among the jobs is right only if each has a row for each row of input. One
+    run cannot show that, because an output may be as long as the batch by chance. So until it is
+    known for a model, one job (`_lone`) runs alone, and its output shapes are compared with a
+    batch's. If the check fails, the batch's jobs are run again one by one.
     """
 
     def __init__(self, work: Work, key: Any, all_batches: Batches) -> None:
@@ -97,14 +100,16 @@ class Batch:
                 run_alone(run.model, job, runs, answers)
 
     def _accepts(self, product: Product) -> bool:
-        """Whether the results are their jobs' own."""
+        """Return whether the results were split correctly, so each job may be sent its part."""
         model, lone, results = self._run.model, self._lone, product.results
         self._shapes = {name: packed.shape for name, packed in results[0].items()}
         if len(results) == 1 or model.is_per_row is not None:
             return len(results) == 1 or bool(model.is_per_row)
         assert lone is not None
         if not lone._shapes or lone._rows == self._rows:
-            lone._lone = None  # It shows nothing, so the next job takes its part.
+            # The lone job failed, or had as many rows as this batch, so comparing them proves
+            # nothing. The next new batch will be a lone job in its place.
+            lone._lone = None
             return False
         expected = {name: (lone._rows, *shape[1:]) for name, shape in self._shapes.items()}
         model.is_per_row = lone._shapes == expected
@@ -112,7 +117,10 @@ class Batch:
 
 
 class StreamSource:
-    """One run at a time, in order, with state passed on from outputs to inputs by `routes`."""
+    """Runs a stream's jobs in order, one at a time, and carries state from each to the next.
+
+    `routes` maps each output that is state to the input that takes it in the next job.
+    """
 
     def __init__(self, model: LoadedModel, first: InStream, runs: Runs, answers: Answers) -> None:
         self.model, self._routes = model, first.routes
@@ -121,7 +129,7 @@ class StreamSource:
         self._run: Run | None = None
         self._waiting: OrderedDict[int, Submit] = OrderedDict()
         self._guesses: deque[Guess] = deque()
-        """At the state's sizes, with the one that is being tried first."""
+        """The guesses at the initial state's sizes that remain. The first is being tried."""
         self._cause = ""
 
     def push(self, job: Submit, replaces: int | None) -> None:
@@ -135,14 +143,17 @@ class StreamSource:
             if job.deadline_ms is None and first.deadline_ms is None:
                 self._answers.give_without_run(first, REPLACED)
                 run.change(self._next_work())
-            else:  # Its place in the queue depends on its deadline.
+            # The run cannot be reused, because its place in the queue depends on its deadline.
+            else:
                 self._runs.end(run, REPLACED)
 
     def cancel(self, job: Submit, error: Error) -> None:
         if self._waiting.pop(job.job, None):
             self._answers.give_without_run(job, error)
         elif (run := self._run) and run.work.jobs[0] is job:
-            self._start_next()  # The run may take long to leave its node.
+            # Start the next job now, because the cancelled run stops only when its current node
+            # ends.
+            self._start_next()
             self._runs.withdraw(run, error)
 
     def close(self, error: Error) -> None:
@@ -151,20 +162,23 @@ class StreamSource:
 
     def _take(self, run: Run, outcome: Outcome) -> None:
         if run is self._run:
-            if self._guesses and (doubt := self._doubt(outcome)):
+            if self._guesses and (guess_error := self._wrong_guess_error(outcome)):
                 self._runs.reject(outcome)
                 self._guesses.popleft()
                 if self._guesses:
                     self._run = self._runs.add(self._work(run.work.jobs[0]), self._take)
                     return
-                outcome = doubt
+                outcome = guess_error
             if isinstance(outcome, Product):
                 self._state = {to: outcome.kept[name] for name, to in self._routes.items()}
             self._start_next()
         self._answers.give(run, outcome)
 
-    def _doubt(self, outcome: Outcome) -> Error | None:
-        """The error to end with if the guess was wrong, and is the last."""
+    def _wrong_guess_error(self, outcome: Outcome) -> Error | None:
+        """Check the present guess against a run's outcome. Returns None if the outcome stands.
+
+        Otherwise returns the error that the job ends with if no other guess is left.
+        """
         guess, unset = self._guesses[0], self._unset()
         if isinstance(outcome, Product):
             shapes = {to: shape_of(outcome.kept[name]) for name, to in self._routes.items()}

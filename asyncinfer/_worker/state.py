@@ -1,8 +1,9 @@
-"""The zeros that a stream's state starts from, where the model leaves its sizes open.
+"""Guesses the shapes of the zeros that a stream's state starts from.
 
-An open axis is either as long as one of the input's, like a batch, or grows from empty, like a
-cache. Few models say which. So each is tried until a run bears one out: the first kind of axis
-comes out as long as it went in, and the second longer.
+A model may leave an axis of its state open, with no fixed size. Such an axis either matches an axis
+of the input, as a batch does, or grows from empty, as a cache does. Few models say which. So
+guesses are tried in turn until the outputs confirm one: the first kind of axis comes out as long as
+it went in, and the second kind comes out longer.
 """
 
 import itertools
@@ -19,7 +20,7 @@ _MOST_GUESSES = 16
 
 
 class Zeros(NamedTuple):
-    """The executor makes the array, which may be large."""
+    """Describes an array of zeros. The array may be large, so it is made off the controller."""
 
     shape: Shape
     dtype: str
@@ -30,7 +31,7 @@ class Guess(NamedTuple):
     open_axes: list[tuple[str, int]]
 
     def is_borne_out(self, following: Mapping[str, Shape]) -> bool:
-        """`following` has the shapes of the state after one run."""
+        """Return whether `following`, the state's shapes after one run, confirms this guess."""
         for name, axis in self.open_axes:
             before, after = self.zeros[name].shape, following[name]
             if len(after) != len(before) or not after[axis] or before[axis] not in (0, after[axis]):
@@ -41,7 +42,10 @@ class Guess(NamedTuple):
 def guesses(
     specs: Collection[TensorSpec], wanted: Collection[str], given: Mapping[str, Shape]
 ) -> Iterator[Guess]:
-    """At least one. A state that has a default, or can have no zeros, is left out."""
+    """Yield at least one guess at zeros for the `wanted` inputs, from the `given` shapes.
+
+    An input is left out if it has a default value, is not numeric, or has an unknown rank.
+    """
     axes = [
         (label, size)
         for spec in specs
@@ -51,7 +55,8 @@ def guesses(
     leading = [shape[0] for shape in given.values() if len(shape) > 1][:1]
     sizes = dict.fromkeys([*leading, 1, *(size for label, size in axes if type(label) is not int)])
     shapes = {spec: spec.shape for spec in specs if spec.name in wanted and _can_be_zeros(spec)}
-    # Exporters name each tensor's axes anew, so like axes are known by their place.
+    # Exporters often give one axis a different name in each tensor. So open axes are taken to be
+    # the same if they have the same position in tensors of the same rank.
     groups = {
         (spec.name, axis): (len(shape or ()), axis)
         for spec, shape in shapes.items()

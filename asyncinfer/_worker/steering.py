@@ -1,15 +1,16 @@
-"""Keeping inference off the render thread's core, and lending that core between frames.
+"""Keeps inference off the render thread's core, and lends it that core between frames.
 
-Idle priority alone falls short on Linux. A thread that waits behind the render thread is given a
-whole scheduler tick now and then, which makes frames late. If it is one of ORT's helpers, all the
-others wait for it meanwhile. And on an SMT sibling, priority has no effect at all.
+Idle priority is not enough on Linux. A thread that waits behind the render thread is now and then
+given a whole scheduler tick, which makes a frame late. If the waiting thread is one of ORT's
+helpers, the other helpers wait for it too. And priority has no effect at all on a thread that runs
+on the SMT sibling of the render thread's core.
 
-On a small machine, leaving a whole core would waste the gaps. There one thread may have the core
-for each gap, and is moved away before the next frame.
+On a small machine, leaving a whole core unused would waste the gaps between frames. There one
+thread may borrow the core for each gap, and is moved away before the next frame.
 
-The thread that moves it sleeps on that very core, so it gets to run when the render thread rests.
-It is apart from the controller because a turn of that loop, with the caches as inference leaves
-them, costs several times as much.
+A steering thread does the moving. It sleeps on the render thread's core, so it gets to run when the
+render thread rests. The controller does not do this itself, because a turn of its loop costs
+several times as much once inference has emptied the processor's caches.
 """
 
 import queue
@@ -28,16 +29,18 @@ _RECHECK_S = 0.05
 
 
 class Order(NamedTuple):
+    """The controller's instruction to the steering thread: which threads may run where."""
+
     groups: tuple[frozenset[int], ...]
     """The ids of the threads that compute."""
     keeps_off: bool = False
-    """Otherwise they may all use every core."""
+    """Whether the threads must avoid the render thread's core. If not, they may use every core."""
     cores: int | None = None
-    """How many they are held to. None is all but the render thread's."""
+    """How many cores the threads may use. None means all but the render thread's."""
     borrower: int | None = None
-    """The id of the thread that may have the core in gaps."""
+    """The id of the thread that may use the render thread's core between frames."""
     must_borrow: bool = False
-    """It is moved there, to leave the other cores to its helpers."""
+    """Whether the borrower is pinned to that core, to leave the other cores to its helpers."""
     is_hurried: bool = False
     """The render thread waits for a job, and so has no use for its core."""
 
@@ -71,7 +74,8 @@ class Steering:
                 for thread in (t for group in order.groups if group not in groups for t in group):
                     threads.pin(thread, cpus)
                 groups = order.groups
-            # A thread that is only allowed onto the core can leave it to a driver that still draws.
+            # A graphics driver may go on drawing for `tail_ms` after the frame's end mark. Only a
+            # pinned borrower must wait for that, since any other can move to a different core.
             rhythm = self._rhythm if order.must_borrow else self._rhythm._replace(tail_ms=0.0)
             is_gap, until_ms = rhythm.phase(began_ms, ended_ms, now := now_ms())
             may_borrow = order.borrower if is_gap or order.is_hurried else None

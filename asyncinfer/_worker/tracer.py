@@ -1,4 +1,4 @@
-"""The worker's part of a timeline. It notes nothing unless one was asked for."""
+"""Records the worker's spans for `Runtime.timeline()`, if the user asked for a timeline."""
 
 from .._vocabulary.records import Span
 from .lanes import Step
@@ -18,7 +18,8 @@ class Tracer:
     def waited(self, began_ms: float, ended_ms: float) -> None:
         last = self._spans[-1] if self._spans else None
         if last and last.name == _WAIT and began_ms - last.end_ms < _NEGLIGIBLE_MS:
-            began_ms = self._spans.pop().start_ms  # It woke only to look for a mark.
+            # Merge with the last wait: the controller woke only to look for a frame mark.
+            began_ms = self._spans.pop().start_ms
         self.note(_WAIT, began_ms, ended_ms)
 
     def ran(

@@ -1,4 +1,8 @@
-"""Jobs without a model: taking a constant from the host, and giving it a held tensor."""
+"""Jobs that run no model, and only copy a tensor between the host and the worker.
+
+One kind takes an array from the host and keeps it as a held tensor, which later jobs can use as an
+input. The other kind sends a held tensor back to the host.
+"""
 
 import numpy as np
 

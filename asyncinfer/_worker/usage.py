@@ -12,9 +12,10 @@ from .._transport import processes
 from .._vocabulary.machine import Machine
 
 _WINDOW_S = 0.3
-"""Systems count in steps of 10 ms or more, so a shorter time would be mostly rounding."""
-_QUIET, _STARVED = 0.25, 0.04
-"""In cores."""
+"""The time to average over. Systems count CPU time in steps of 10 ms or more, so a shorter window
+would be mostly rounding."""
+_QUIET_CORES, _STARVED_CORES = 0.25, 0.04
+"""Other programs are quiet below the first figure, and inference is starved below the second."""
 
 
 class Meter:
@@ -22,25 +23,27 @@ class Meter:
         self._cpus, self._quota = machine.cpus, machine.quota
         self._host = functools.cache(lambda: psutil.Process(host_pid))  # It may have gone already.
         self._readings: deque[tuple[float, ...]] = deque()
-        self._planners_s, self._tries = 0.0, 0
+        self._planners_s, self._trying_readings = 0.0, 0
         self._planners: dict[psutil.Process, float] = {}
 
     def read(
         self, planners: list[psutil.Process], *, has_work: bool, is_trying: bool
     ) -> Usage | None:
-        """None until there is enough to go by, and in sandboxes that do not count.
+        """Take a reading, and return the recent use of the cores.
 
+        Returns None until there are enough readings, and in sandboxes that do not count CPU time.
         `is_trying` says that a thread at idle priority has something to compute.
         """
-        readings, self._tries = self._readings, (self._tries + 1) * is_trying
+        readings, self._trying_readings = self._readings, (self._trying_readings + 1) * is_trying
         with suppress(psutil.Error, OSError):
             readings.append(self._totals(planners))
         while len(readings) > 2 and readings[-1][0] - readings[1][0] >= _WINDOW_S:
             readings.popleft()
         if len(readings) < 2:
             return None
-        # With no work under way there is none to disturb, so one quiet moment is believed.
-        if not has_work and (latest := self._since(readings[-2])) and latest.others < _QUIET:
+        # With no work under way, a wrong reading disturbs nothing. So if other programs were quiet
+        # in the latest interval, believe that without waiting for a whole window.
+        if not has_work and (latest := self._since(readings[-2])) and latest.others < _QUIET_CORES:
             self._readings = deque([readings[-1]])
             return latest
         return self._since(readings[0]) if readings[-1][0] - readings[0][0] >= _WINDOW_S else None
@@ -52,17 +55,25 @@ class Meter:
         _, idle, host, ours = (seconds / passed_s for seconds in spent_s)
         others = len(self._cpus) - idle - host - ours
         if idle > (unspent := max(0.0, self._quota - host - ours)):
-            idle, others = unspent, others * (idle < 1)  # The quota is the limit, and not they.
-        elif self._tries > len(self._readings) and ours < _STARVED:
-            idle = 0.0  # Whatever is idle, it is out of inference's reach.
+            # The CPU quota is what limits inference. While a whole core is idle, other programs are
+            # not in the way, so they are not counted.
+            idle, others = unspent, others * (idle < 1)
+        elif self._trying_readings > len(self._readings) and ours < _STARVED_CORES:
+            # Inference tried to run for the whole window and got almost nothing, so any idle time
+            # is out of its reach.
+            idle = 0.0
         return Usage(idle, idle + ours, others)
 
     def _totals(self, planners: list[psutil.Process]) -> tuple[float, ...]:
-        """In seconds: the clock, all that the system has counted, idle time, the host's, ours."""
+        """Return running totals in seconds.
+
+        They are the clock, all the CPU time that the system has counted, idle time, the host's CPU
+        time, and that of the worker with its planners.
+        """
         times = psutil.cpu_times(percpu=True)
         if len(times) > len(self._cpus):
             times = [t for cpu, t in enumerate(times) if cpu in self._cpus]
-        # Time that a hypervisor has taken would not be won by a higher priority.
+        # Count time that a hypervisor stole as idle, since a higher priority would not win it back.
         idle = sum(t.idle + getattr(t, "iowait", 0) + getattr(t, "steal", 0) for t in times)
         before, self._planners = self._planners, {p: processes.computed_ms(p) for p in planners}
         for planner, total_ms in self._planners.items():

@@ -1,6 +1,8 @@
-"""One pass through a model, described as data that never changes.
+"""`Work`, an immutable description of one pass through a model, and `Product`, its result.
 
-A source makes the description and a lane follows it. Neither can change what the other sees.
+A source, which looks after one kind of job on the controller's thread, makes the description. A
+lane, which is a pool of threads that compute, carries it out. The description never changes, so the
+two can share it without a lock.
 """
 
 import mmap
@@ -31,7 +33,7 @@ class Unbatchable(Exception):
 
 
 class Tensors(NamedTuple):
-    """Those of a pass that is under way. Some lie in shared memory, so no source ever sees them."""
+    """The tensors of a pass under way. Some lie in shared memory, so sources never see them."""
 
     values: dict[str, Any]
     assembled: dict[str, Packed]
@@ -42,25 +44,25 @@ class Product(NamedTuple):
     results: list[dict[str, Packed]]
     """Each job's outputs, ready to send."""
     kept: Any = None
-    """What the source goes on from, in memory of its own."""
+    """What the source keeps, such as a stream's next state. It does not lie in shared memory."""
     following: Work | None = None
-    """A pass that the lane may go straight on to. Its product then takes this one's place."""
+    """The next pass, which the lane may start at once. Its product then replaces this one."""
 
 
 class Work(Struct, frozen=True):
     model: LoadedModel
     jobs: tuple[Submit, ...]
-    """Several are stacked into a batch."""
+    """If there are several jobs, their inputs are stacked into a batch."""
     state: Feeds = {}
     """Inputs that come from the source, and not from the host."""
     keeps: Collection[str] = ()
-    """The outputs that the source goes on from."""
+    """The names of the outputs that stay in the worker, in `Product.kept`."""
     repeats: bool = False
-    """Its product may have a `following`."""
+    """Whether the product may have a `following` pass."""
     program: Program | None = None
-    """The plan to run it by, if that is not to be chosen by its shapes."""
+    """The plan to use. If None, a plan is chosen by the inputs' shapes."""
     rows: int = 0
-    """Of a batch. Counting them anew as each job joins would take quadratic time."""
+    """The number of rows in a batch. Counting them anew as each job joins would be quadratic."""
 
     def shapes(self) -> Shapes:
         feeds = self.jobs[0].feeds
@@ -70,7 +72,7 @@ class Work(Struct, frozen=True):
         return (*shapes, *[(name, shape_of(value)) for name, value in self.state.items()])
 
     def outputs(self) -> list[str]:
-        """Those that go back to the host. State stays here unless it was asked for by name."""
+        """Name the outputs that go to the host. State stays here unless asked for by name."""
         names = [] if self.jobs[0].hold else self.model.outputs
         if not self.keeps or self.model.load.outputs:
             return names
@@ -79,7 +81,7 @@ class Work(Struct, frozen=True):
     # Lanes call the rest.
 
     def feeds(self, memory: Memory, device: Device | None) -> Feeds:
-        """Its inputs. Without a device, those that lie on one are made up."""
+        """Build the model's inputs. If `device` is None, inputs in GPU buffers are made up."""
 
         def unpack(name: str, packed: Packed) -> Any:
             dtype, shape, payload = packed.dtype, packed.shape, packed.data
@@ -102,16 +104,19 @@ class Work(Struct, frozen=True):
         return each[0]
 
     def planner_feeds(self, memory: Memory) -> Feeds:
-        """A copy of its inputs, which outlives the job."""
+        """Return a copy of the inputs, which the planner can use after the job has ended."""
         return {name: _owned(to_host(value)) for name, value in self.feeds(memory, None).items()}
 
     def keep(self, values: Feeds) -> Feeds:
         given = self.jobs[0].feeds
-        # An input that is also an output may still point into the host's memory on a GPU.
+        # On a GPU, an input that is also an output may still point into the host's memory.
         return {n: _owned(to_host(values[n]) if n in given else values[n]) for n in self.keeps}
 
     def _fitted(self, name: str, held: HeldTensor) -> Any:
-        """It leaves its device only if it must be cast, or if this model has left that device."""
+        """Return a held tensor's value, in the type and the place that this model needs.
+
+        The value is copied off its device only if it must be cast, or if the model runs on the CPU.
+        """
         spec, device, value = self.model.input_named(name), self.model.device, held.value
         must_cast = held.dtype not in (NO_TENSOR, spec.dtype)
         if must_cast or not device.is_gpu:
@@ -120,7 +125,7 @@ class Work(Struct, frozen=True):
         return typed(spec, value) if must_cast else value
 
     def conclude(self, finished: Tensors, names: list[str], arena: Arena) -> Product:
-        """Pack the outputs of these names. The blocks in them then belong to the host."""
+        """Pack the named outputs for sending. Their shared memory then belongs to the host."""
         values, assembled = finished
         if len(self.jobs) == 1:
             kept, placed = self.keep(values), {n: assembled.pop(n) for n in names if n in assembled}

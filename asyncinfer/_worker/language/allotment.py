@@ -1,4 +1,8 @@
-"""Sharing out the limit on the caches' memory. Claims are met in the order in which they come."""
+"""Shares out the memory limit among the replies' key-value caches.
+
+`Conversations` makes a new `Allotment` whenever something changes, and presents the replies to it
+in order of importance. Each gets memory if enough is left. A reply's `past` is its cache.
+"""
 
 from .pasts import Buffer
 from .replies import ReplySource
@@ -18,7 +22,10 @@ class Allotment:
         return self._max_bytes - self.used_bytes
 
     def keep(self, reply: ReplySource) -> bool:
-        """Say whether a reply's cache fits. If not, it is given up, unless a run is using it."""
+        """Count a reply's cache against the limit, and return whether it fits.
+
+        A cache that does not fit is discarded, unless the reply is running.
+        """
         own_bytes = 0 if id(reply.past.tensors) in self._counted else reply.past.nbytes
         if self.used_bytes and own_bytes > max(0, self.spare_bytes):
             if not reply.is_running:
@@ -29,7 +36,10 @@ class Allotment:
         return True
 
     def admit(self, reply: ReplySource) -> None:
-        """The first claim is always met, so one reply gets on however large it is."""
+        """Admit a reply if its cache and its growth fit. If not, a running reply is to pause.
+
+        The first claim is always met, so that one reply makes progress however large it is.
+        """
         is_first, is_kept = not self.used_bytes, self.keep(reply)
         if not reply.has_begun:
             return

@@ -1,4 +1,4 @@
-"""What the files that an exporter left beside a language model say about it."""
+"""Reads a language model's context length and end tokens from the JSON files beside it."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -10,17 +10,20 @@ from typing import Any
 from ..._vocabulary.decoder import Decoder
 from ..._vocabulary.messages import Load
 
-_LENGTHS = (
+_LENGTH_KEYS = (
     "max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length",
     "context_length", "max_target_positions",
 )  # fmt: skip
-"""What families of models call it. A file that has several means the first."""
-_PARTS = "text_config", "decoder", "model"
+"""The names that model families give the context length. The first that a file has is used."""
+_SECTION_KEYS = "text_config", "decoder", "model"
 """Where a model of several parts, and onnxruntime-genai, keep the language model's settings."""
 
 
 def as_configured(decoder: Decoder, load: Load) -> Decoder:
-    """Many graphs run on past the length that they were trained for, and then give nonsense."""
+    """Return `decoder` with `max_length` lowered to the context length that the files state.
+
+    Many graphs accept more tokens than they were trained for, and then give nonsense.
+    """
     if isinstance(load.decoder, Decoder):  # An earlier worker has read the files.
         return load.decoder
     configs = _configs(folders_of(load), "config.json", "genai_config.json")
@@ -43,18 +46,20 @@ def end_tokens(folders: Sequence[Path]) -> Iterator[int]:
 
 
 def _configs(folders: Sequence[Path], *names: str) -> Iterator[dict[str, Any]]:
-    """Each from the first of the folders that has it."""
+    """Yield each named file and its sections, from the first of the folders that has the file."""
     for name in names:
         for folder in folders:
             with suppress(OSError, ValueError):
                 if type(config := json.loads((folder / name).read_bytes())) is dict:
                     yield config
-                    yield from (config[part] for part in _PARTS if type(config.get(part)) is dict)
+                    yield from (
+                        config[part] for part in _SECTION_KEYS if type(config.get(part)) is dict
+                    )
                     break
 
 
 def _lengths(config: dict[str, Any]) -> list[int]:
-    stated = [config[key] for key in _LENGTHS if config.get(key)][:1]
+    stated = [config[key] for key in _LENGTH_KEYS if config.get(key)][:1]
     rotary = config.get("rope_parameters") or config.get("rope_scaling")
     if type(rotary) is dict and "long_factor" in rotary:
         # Past this length the model changes its rotary table, and the cache so far is wrong.

@@ -1,14 +1,15 @@
-"""Every conversation's key-value cache, within one limit on their memory.
+"""Keeps every conversation's key-value cache, within one limit on their memory.
 
-The host has the tokens, so a cache that is given up only costs the time to read them again. Memory
-goes first to unfinished replies, by priority and then by age, and a reply for which there is no
-room waits. Then it goes to the groups' batch caches, and then to the idle caches that were used
-most lately.
+The host has the tokens, so discarding a cache only costs the time for the model to read them again.
+Memory goes first to unfinished replies, by priority and then by age, and a reply for which there is
+no room waits. Next come the batch caches of groups (replies that are computed together), and then
+the caches of finished replies, most recently used first.
 
-A chat that is about to drop its oldest turns has a shorter cache too, with only the turns that will
-stay. That one is read ahead by a job of the worker's own, which has its reply's number negated, and
-it gets only the memory that is left. Another such job mends a reply's own cache, if the next prompt
-will spell that reply in other tokens.
+The worker also makes two kinds of job of its own, which read tokens ahead of a chat's next turn.
+They have negative numbers, and get only the memory that is left. If a chat will soon drop its
+oldest turns, one builds a shorter cache of the turns that will stay. Its number is the reply's,
+negated. The other mends a reply's cache, if the next prompt will spell that reply in other tokens
+than the model chose.
 """
 
 from array import array
@@ -29,9 +30,9 @@ from .replies import ReplySource
 from .sampling import Sampler
 
 _UNWANTED = JobCancelled("the conversation has gone on, or has ended")
-_MENDING = 1 << 48
-"""A job that mends a cache has its reply's number, plus this, negated."""
-_Kind = tuple[LoadedModel, int]
+_MENDING_OFFSET = 1 << 48
+"""A job that mends a cache has the number `-(reply's number + _MENDING_OFFSET)`."""
+_GroupKey = tuple[LoadedModel, int]
 """A model and a priority, which the replies of a group have in common."""
 
 
@@ -41,15 +42,19 @@ class Conversations:
         self._prompter, self._has_changed = prompter, False
         self._unfinished: dict[int, ReplySource] = {}
         self._latest: dict[int, ReplySource] = {}
-        """The replies that another may go on from, with the one used most lately last."""
-        self._groups: dict[_Kind, ReplyGroup] = {}
+        """The replies whose caches a later reply may continue, least recently used first."""
+        self._groups: dict[_GroupKey, ReplyGroup] = {}
 
     def add(self, model: LoadedModel, job: Submit, *others: ReplySource) -> None:
-        """`others` have caches that may serve as well as that of the reply that it follows."""
+        """Take a job that asks for a reply.
+
+        The reply starts from the cache of the reply that it follows, or from that of one of
+        `others` if more of its tokens match.
+        """
         request = job.generate
         assert request is not None
-        if misfit := _misfit(model, job):
-            self._answers.give_without_run(job, InputError(misfit))
+        if problem := _shape_problem(model, job):
+            self._answers.give_without_run(job, InputError(problem))
             return
         earlier = self._touch(request.follows)
         reply = ReplySource(model, job, earlier, self._runs, self._answers, self._on_rest)
@@ -63,11 +68,11 @@ class Conversations:
         self._prompter.make_sampler(model, request, lambda made: self._begin_chat(reply, made))
 
     def drop_cache(self, job: int) -> None:
-        """No further reply will go on from this one."""
+        """Release a reply's cache, because no further reply will continue from it."""
         self._latest.pop(job, None)
         self._latest.pop(-job, None)
         self._has_changed |= bool(self._groups)
-        for reading in filter(None, map(self._unfinished.get, (-job, -job - _MENDING))):
+        for reading in filter(None, map(self._unfinished.get, (-job, -job - _MENDING_OFFSET))):
             reading.fail(_UNWANTED)  # The chat's next reply keeps what has been read so far.
 
     def unload(self, model: LoadedModel) -> None:
@@ -90,7 +95,7 @@ class Conversations:
                     reply.start()
 
     def _share_out(self) -> Allotment:
-        """Give up the caches that do not fit."""
+        """Decide which replies get memory, and discard the caches that do not fit."""
         allotment = Allotment(self._max_bytes)
         ranked = sorted(self._unfinished.values(), key=lambda reply: -reply.job.priority)
         for reply in (reply for reply in ranked if reply.job.job > 0):
@@ -112,9 +117,9 @@ class Conversations:
                 group.cache = None
         return allotment
 
-    def _form_groups(self, allotment: Allotment) -> dict[_Kind, ReplyGroup]:
-        """Have replies decode together, where there is memory. Gives the groups left over."""
-        sharers: dict[_Kind, list[ReplySource]] = {}
+    def _form_groups(self, allotment: Allotment) -> dict[_GroupKey, ReplyGroup]:
+        """Group replies to decode together, where memory allows. Returns the unused groups."""
+        sharers: dict[_GroupKey, list[ReplySource]] = {}
         for reply in allotment.admitted:
             reply.group = None
             if reply.may_share and reply.request.sampling.max_tokens > 1:
@@ -134,7 +139,8 @@ class Conversations:
         if isinstance(sampler, Error):
             reply.fail(sampler)
         elif not reply.has_ended:
-            # How far that has been read depends on timing, and so would a reply's rounding.
+            # How much of the shorter cache has been read depends on timing, and starting from it
+            # would make the rounding depend on timing too. So a reply that runs alone ignores it.
             shorter = None if sampler.sampling.runs_alone else self._latest.get(-reply.job.job)
             reply.begin(sampler, [shorter] if shorter else [])
             if shorter and shorter.past.tensors is reply.past.tensors:
@@ -142,13 +148,13 @@ class Conversations:
             self._has_changed = True
 
     def _mend(self, reply: ReplySource, tokens: array[int]) -> None:
-        own, number = reply.job.job, -reply.job.job - _MENDING
+        own, number = reply.job.job, -reply.job.job - _MENDING_OFFSET
         self._read_ahead(reply, number, tokens)
         if mending := self._latest.pop(number, None):
             self._latest[own] = mending
 
     def _read_ahead(self, reply: ReplySource, number: int, tokens: array[int]) -> None:
-        """As a job of this number, unless the chat has gone on or ended meanwhile."""
+        """Read `tokens` into a cache as job `number`, unless the chat has gone on or ended."""
         if reply.job.job in self._latest:
             request = Generate(
                 tokens.tobytes(), number, replace(reply.request.sampling, max_tokens=0)
@@ -173,8 +179,11 @@ class Conversations:
         return reply
 
 
-def _misfit(model: LoadedModel, job: Submit) -> str | None:
-    """Of the caller's own inputs. Whisper would take a batch for one long recording."""
+def _shape_problem(model: LoadedModel, job: Submit) -> str | None:
+    """Return what is wrong with the shapes of the caller's extra inputs, if anything.
+
+    The model may not notice by itself: Whisper would take a batch for one long recording.
+    """
     batch, sizes = (model.input_named(IDS).shape or [None])[0], dict[str, tuple[str, int]]()
     for name, packed in job.feeds.items():
         for axis, size in zip(model.input_named(name).shape or (), packed.shape, strict=False):

@@ -1,8 +1,9 @@
-"""Replies of one model and one priority, which get their next tokens from one run.
+"""Groups of replies, of one model and one priority, that get their next tokens from one run.
 
-A token takes little arithmetic but all of the model's weights, so a run for eight replies costs
-far less than eight runs. A reply is in its group only while it has one token to read. It reads a
-prompt, or tokens that a grammar forces, in runs of its own, and the group goes on meanwhile.
+A run is one queued pass through the model. A token takes little arithmetic but reads all of the
+model's weights, so a run for eight replies costs far less than eight runs. A reply is in its group
+only while it has exactly one token to read. It reads a prompt, or tokens that a grammar forces, in
+runs of its own, and the group goes on meanwhile.
 """
 
 from typing import Protocol
@@ -20,6 +21,8 @@ _REGROUP = Error("the group has changed")
 
 
 class Member(Protocol):
+    """What a group needs of a reply. `ReplySource` implements it."""
+
     progress: ReplyProgress
     may_share: bool
     group: ReplyGroup | None
@@ -40,17 +43,17 @@ class ReplyGroup:
         self._waiting: dict[Member, None] = {}
 
     def reserve(self, decoder: Decoder, lengths: list[int], spare_bytes: int) -> int:
-        """Have a cache for replies of these lengths, if it fits. Gives its size."""
+        """Make sure of a batch cache for replies of these lengths. Returns its bytes, or 0."""
         cache, rows = self.cache, len(lengths)
         if not cache or not cache.holds(lengths) or cache.nbytes > spare_bytes:
-            # A new cache must be filled anew, so it has room for some more rows and tokens.
+            # Filling a new cache means copying every row, so leave room for more rows and tokens.
             sizes = (_round_up(rows, 4), _round_up(max(lengths), 128)), (rows, max(lengths))
             caches = (BatchCache(decoder, *size) for size in sizes)
             self.cache = next((cache for cache in caches if cache.nbytes <= spare_bytes), None)
         return self.cache.nbytes if self.cache else 0
 
     def add(self, reply: Member) -> None:
-        """It joins after the token that is under way."""
+        """Add a reply to the group. If a token is being computed, the reply joins after that."""
         self._waiting[reply] = None
         if (run := self._run) is None:
             self._offer()
@@ -60,7 +63,7 @@ class ReplyGroup:
             run.execution.stop()
 
     def withdraw(self, reply: Member) -> None:
-        """Hand back a reply that has a verdict. The others start their present token again."""
+        """Hand back a reply that must stop. If it is in the run, the others redo their token."""
         if reply in self._waiting:
             del self._waiting[reply]
             reply.take(None, None)

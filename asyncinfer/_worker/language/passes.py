@@ -1,4 +1,10 @@
-"""One pass through a language model: for one reply, or for the next token of several at once."""
+"""One pass through a language model: for one reply, or for the next token of several at once.
+
+These are the kinds of `Work` that replies use. A pass reads tokens, which adds them to the reply's
+key-value cache (its past), and samples the next token once none are left to read. That happens on a
+lane, one of the threads that compute, so a pass returns the reply's new state instead of changing
+the old one.
+"""
 
 from typing import Any, NamedTuple
 
@@ -21,7 +27,7 @@ _BUFFER = ""
 
 
 class ReplyProgress(NamedTuple):
-    """All that a pass needs to know of a reply. It gives back a later one."""
+    """An immutable snapshot of a reply. Each pass takes one, and returns the next."""
 
     job: Submit
     sampler: Sampler
@@ -30,7 +36,7 @@ class ReplyProgress(NamedTuple):
     room: int = 0
     """How many tokens the cache may grow to."""
     owns_buffer: bool = False
-    """The reply may write behind the end of `past`, and need not make a copy."""
+    """Whether the reply may append to the buffer of `past` in place, without copying it."""
 
     @property
     def is_complete(self) -> bool:
@@ -55,7 +61,7 @@ class ReplyProgress(NamedTuple):
 
 
 class DecoderPass(Work, frozen=True, kw_only=True):
-    """Its product keeps a new `ReplyProgress` for each of `replies`."""
+    """A pass whose `Product.kept` has a new `ReplyProgress` for each of `replies`."""
 
     decoder: Decoder
     replies: tuple[ReplyProgress, ...]
@@ -64,7 +70,10 @@ class DecoderPass(Work, frozen=True, kw_only=True):
         return []
 
     def _with_made_up_cache(self, given: Feeds) -> Feeds:
-        """For the planner. Any cache of the right size will do, and this one takes no copying."""
+        """Return inputs for the planner: `given`, and a cache of random numbers.
+
+        Any cache of the right shape will do for planning, and this one saves copying the real one.
+        """
         shapes, random = dict(self.shapes()), np.random.default_rng(0).random
         return {name: to_host(value) for name, value in given.items()} | {
             past.input: np.broadcast_to(random(past.width).astype(past.dtype), shapes[past.input])
@@ -73,7 +82,7 @@ class DecoderPass(Work, frozen=True, kw_only=True):
 
 
 class ForwardPass(DecoderPass, frozen=True, kw_only=True):
-    """Reads the next chunk of what one reply's cache lacks. If that is all, it samples a token."""
+    """Reads the next chunk of one reply's unread tokens. After the last, it samples a token."""
 
     @staticmethod
     def of(model: LoadedModel, reply: ReplyProgress) -> ForwardPass:
@@ -81,7 +90,7 @@ class ForwardPass(DecoderPass, frozen=True, kw_only=True):
         assert isinstance(decoder, Decoder)
         chunk = reply.draft.tokens[start : start + decoder.chunk_length(start)]
         made = () if decoder.appends else decoder.pasts + decoder.crosses * (not start)
-        # The prompt's last chunk does not repeat, so that the first token is sent at once.
+        # Do not go straight on from the prompt's last chunk, so the first token is sent at once.
         repeats = reply.is_decoding and not model.is_always_cut
         return ForwardPass(
             model, (reply.job,), decoder.text_feeds([chunk], [start]),
@@ -157,11 +166,11 @@ class BatchPass(DecoderPass, frozen=True, kw_only=True):
 
 
 def _last_logits(values: Feeds, are_needed: bool) -> NDArray[Any]:
-    """Reading them from a GPU takes a copy, which the middle of a prompt can do without."""
+    """Return the last token's logits if needed. Mid-prompt, this saves a copy from the GPU."""
     return to_host(values[LOGITS])[0, -1] if are_needed else np.empty(0)
 
 
 def cross_bytes(decoder: Decoder, job: Submit) -> int:
-    """The cache of attention to an encoder's output has a row for each of that output's rows."""
+    """Return the size of the cross-attention cache: a row for each of the encoder's output rows."""
     rows = max((p.shape[1] for p in job.feeds.values() if len(p.shape) == 3), default=0)
     return rows * sum(past.token_bytes for past in decoder.crosses)

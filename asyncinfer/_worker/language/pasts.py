@@ -1,8 +1,9 @@
-"""A language model's key-value cache, which forks of a conversation share.
+"""A language model's key-value cache, also called its past, which forks of a conversation share.
 
-What a `History` holds never changes. Where attention adds to the cache in place, it is the start
-of a longer `Buffer`. The first reply to go on from the buffer's last token may write behind it,
-since all who share it read less. Any other makes a copy.
+A `History` is the cache for a certain number of tokens, and its contents never change. If the model
+appends to its cache in place, a history is the start of a longer `Buffer`. The first reply that
+continues from the buffer's last token may append to the buffer, because the other histories that
+share it read only earlier tokens. Any other reply makes a copy.
 """
 
 from collections.abc import Collection, Iterable
@@ -16,23 +17,25 @@ from ..._vocabulary.plan import Shapes
 
 
 class History(NamedTuple):
+    """The key-value cache for the first `length` tokens of a conversation."""
+
     length: int = 0
     tensors: tuple[Any, ...] = ()
-    """They may be longer. Histories that share memory have the very same tuple."""
+    """These may hold more than `length` tokens. Histories that share memory have the same tuple."""
     nbytes: int = 0
     buffer: Buffer | None = None
     crosses: tuple[Any, ...] = ()
-    """The cache of attention to an encoder's output. It is there once any token has been read."""
+    """The cross-attention cache, for an encoder's output. It exists once a token has been read."""
 
     def up_to(self, length: int, decoder: Decoder) -> History:
         if length >= self.length:
             return self
-        # A window that has moved on has dropped tokens that the shorter text would need.
+        # A sliding window that has moved on has dropped tokens that the shorter text would need.
         has_moved = not self.buffer and any(0 < p.window < self.length for p in decoder.pasts)
         return History() if has_moved or not length else self._replace(length=length)
 
     def exact(self, decoder: Decoder) -> dict[str, Any]:
-        """As inputs for a model that gives a new cache each time."""
+        """Return the cache as inputs of exact size, for a model that outputs a new cache."""
         shapes, inputs = exact_shapes(decoder, self.length), {}
         for index, (name, shape) in enumerate(shapes):
             if not self.length:
@@ -51,18 +54,20 @@ class History(NamedTuple):
         return tuple((p.input, (1, p.heads, length, p.width)) for p in decoder.crosses)
 
     def buffer_with_room(self, length: int) -> Buffer | None:
-        """Its own buffer, if a reply could write up to `length` there without a copy."""
+        """Return the buffer, if a reply could append to it in place up to `length` tokens."""
         buffer = self.buffer
         is_free = buffer is not None and buffer.written == self.length and buffer.capacity >= length
         return buffer if is_free else None
 
 
 class Buffer:
+    """Memory for one cache, with spare room into which the model appends tokens in place."""
+
     written: int | None = None
     """How many tokens it holds; None while a reply is adding to it. Only the controller sets it."""
 
     def __init__(self, decoder: Decoder, start: History, capacity: int) -> None:
-        """It begins as a copy of `start`, which takes a while. So a lane makes it."""
+        """Start as a copy of `start`. Copying is slow, so the controller leaves this to a lane."""
         self.capacity, self.nbytes = capacity, decoder.cache_bytes(capacity)
         self.tensors = _allocate(decoder, capacity, 1)
         self.bound = _bind(decoder, self.tensors)
@@ -71,10 +76,11 @@ class Buffer:
 
 
 class BatchCache:
-    """A row for each reply of a batch, since attention takes them all as one tensor.
+    """The caches of several replies in one tensor, a row each, as a batched pass needs them.
 
     The rows are only copies. Each new token is also written to its reply's own buffer, so a reply
-    can leave at any token, and this can be dropped at any time. One lane at a time uses it.
+    can leave at any token, and the batch cache can be dropped at any time. Only one lane (a thread
+    that computes) uses it at a time.
     """
 
     def __init__(self, decoder: Decoder, rows: int, capacity: int) -> None:
@@ -89,13 +95,13 @@ class BatchCache:
         return len(lengths) <= self.rows and max(lengths) <= self.capacity
 
     def arrange(self, jobs: Collection[int]) -> list[int]:
-        """Put jobs in the order of the first rows, moving as few of them as can be."""
+        """Assign jobs to the first rows, keeping each in its present row where possible."""
         placed = self._jobs[: len(jobs)]
         newcomers = (job for job in jobs if job not in placed)
         return [job if job in jobs else next(newcomers) for job in placed]
 
     def load(self, pasts: list[tuple[int, History]]) -> dict[str, Any]:
-        """Bring the first rows up to date with these jobs' pasts. Gives them, ready to bind."""
+        """Copy what the first rows lack from these jobs' caches. Returns them, ready to bind."""
         self._tensors = self._tensors or _allocate(self.decoder, self.capacity, self.rows)
         for row, (job, past) in enumerate(pasts):
             start = self._lengths[row] if self._jobs[row] == job else 0
@@ -118,7 +124,8 @@ class BatchCache:
 
 
 def _allocate(decoder: Decoder, capacity: int, rows: int) -> tuple[Any, ...]:
-    # In one piece it gets huge pages, which are many times quicker to touch first.
+    # One large allocation gets huge pages, which are many times quicker to touch for the first
+    # time.
     memory, arrays, offset = np.zeros(rows * decoder.cache_bytes(capacity), "u1"), [], 0
     for past, (_, shape) in zip(decoder.pasts, roomy_shapes(decoder, capacity, rows), strict=True):
         arrays.append(np.ndarray(shape, past.dtype, memory, offset))
@@ -127,7 +134,7 @@ def _allocate(decoder: Decoder, capacity: int, rows: int) -> tuple[Any, ...]:
 
 
 def _bind(decoder: Decoder, arrays: Iterable[Any]) -> dict[str, Any]:
-    """Each array as both an input and an output."""
+    """Bind each array as both an input and an output, so that the model updates it in place."""
     bound: dict[str, Any] = {}
     for past, tensor in zip(decoder.pasts, map(on_host, arrays), strict=True):
         bound |= {past.input: tensor, past.output: InPlace(tensor)}
@@ -135,7 +142,7 @@ def _bind(decoder: Decoder, arrays: Iterable[Any]) -> dict[str, Any]:
 
 
 def roomy_shapes(decoder: Decoder, capacity: int, rows: int = 1) -> Shapes:
-    """A buffer's. With room for every token, no window ever has to drop one."""
+    """Return a buffer's shapes. It has room for every token, so sliding windows drop none."""
     return tuple(
         (p.input, (rows, p.heads, max(capacity, p.window), p.width)) for p in decoder.pasts
     )

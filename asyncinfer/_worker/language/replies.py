@@ -1,4 +1,9 @@
-"""A language model's reply: a run for each chunk of the prompt, and then for each few tokens."""
+"""Follows one reply of a language model from its prompt to its last token.
+
+A reply is one job but many runs, where a run is a piece of work queued for the scheduling policy.
+There is a run for each chunk of the prompt, and then one for every few tokens. Between runs, the
+reply sends new tokens to the host and keeps its key-value cache, called its past.
+"""
 
 from array import array
 from collections.abc import Callable, Iterable
@@ -24,19 +29,20 @@ _SPARE_TOKENS = 256
 
 
 class ReplySource:
-    """A reply waits for memory, runs until it has used that up, and waits again, until it ends.
+    """Queues the runs of one reply, and answers its job.
 
-    A chat's reply first waits for its prompt. Until `begin` it only keeps the cache that it is to
-    go on from.
+    A reply waits for memory, runs until it has used that memory up, and waits again, until it ends.
+    A chat's reply first waits for its prompt to be tokenized. Until `begin` is called, it only
+    keeps the cache of the reply that it follows.
     """
 
     has_begun = is_running = has_ended = False
     verdict: Error | None = None
-    """What it is to stop with, once its run has let go of it."""
+    """The error that the reply will stop with, once its run has let go of it."""
     group: ReplyGroup | None = None
     """The group that it decodes in, if that has a cache."""
     _place: Run | ReplyGroup | None = None
-    """Its own run, or the group that has it at present."""
+    """The reply's own run, or the group that is computing its next token."""
 
     def __init__(
         self,
@@ -47,7 +53,7 @@ class ReplySource:
         answers: Answers,
         on_rest: Callable[[ReplySource], None],
     ) -> None:
-        """`on_rest` hears that it has stopped running, to wait or for good."""
+        """`on_rest` is called whenever the reply stops running, whether to wait or for good."""
         decoder = model.load.decoder
         assert job.generate and isinstance(decoder, Decoder)
         self.model, self.job, self.decoder, self.request = model, job, decoder, job.generate
@@ -58,7 +64,7 @@ class ReplySource:
             (earlier.progress.draft, earlier.past) if earlier else (blank.first(), History())
         )
         self.progress: ReplyProgress = ReplyProgress(job, blank, draft, past)
-        self._told = 0
+        self._sent_length = 0
         answers.expect(job, self._stop)
 
     @property
@@ -67,7 +73,7 @@ class ReplySource:
 
     @property
     def most_length(self) -> int:
-        """How many tokens its cache may have by the time that it next waits, or ends."""
+        """The most tokens that the cache can hold by the time that the reply next waits or ends."""
         progress, buffer = self.progress, self.past.buffer
         fresh_room = len(progress.draft.tokens) + _SPARE_TOKENS
         room = (
@@ -76,7 +82,7 @@ class ReplySource:
         return min(room, len(progress.sampler.prompt) + self.request.sampling.max_tokens)
 
     def begin(self, sampler: Sampler, others: Iterable[ReplySource] = ()) -> None:
-        """Take the prompt, and as much of its own cache or of one of the others' as suits it."""
+        """Take the prompt, and reuse the cache that matches most of it: its own or another's."""
         draft = sampler.first()
         # Only a run gives logits, so a reply that is to sample must read at least one token.
         readable = draft.tokens if draft.is_complete else draft.tokens[:-1]
@@ -90,13 +96,14 @@ class ReplySource:
             self.take(None, self.progress)
 
     def forget(self) -> None:
-        """Give up its cache. It must not be running."""
+        """Discard the reply's cache. The reply must not be running."""
         self.progress = self.progress._replace(past=History())
 
     def growth_bytes(self, promised: set[Buffer | None]) -> int:
-        """The memory that it needs besides its `past`, until it next waits.
+        """Return the memory that the reply needs, besides its present cache, until it next waits.
 
-        Only one reply can write behind a buffer's end, so `promised` has those that others will.
+        Only one reply can append to a buffer. `promised` has the buffers that other replies will
+        append to, and this reply's is added to it.
         """
         progress, decoder = self.progress, self.decoder
         crosses = 0 if self.past.length else cross_bytes(decoder, self.job)
@@ -108,7 +115,7 @@ class ReplySource:
         return 0 if is_free else decoder.cache_bytes(length + _SPARE_TOKENS) + crosses
 
     def start(self) -> None:
-        """Call this once it may have its `growth_bytes`."""
+        """Start or resume the reply. Call this once its `growth_bytes` have been set aside."""
         own = self.past.buffer_with_room(length := len(self.progress.draft.tokens))
         room = own.capacity if own else length + _SPARE_TOKENS
         self.progress = self.progress._replace(room=room, owns_buffer=bool(own))
@@ -126,16 +133,16 @@ class ReplySource:
             self._stop(self.job, error)
 
     def take(self, run: Run | None, outcome: ReplyProgress | Exception | None) -> None:
-        """Go on from what a run has brought. None is for a run that brought nothing."""
+        """Take a run's outcome, and then go on, wait or end. None means no progress was made."""
         error = outcome if isinstance(outcome, Exception) else self.verdict
         self._place = self.verdict = None
         if is_complete := isinstance(outcome, ReplyProgress) and outcome.is_complete:
             error = outcome.draft.error
         if isinstance(outcome, ReplyProgress):
             self.progress, shown = outcome, outcome.draft.shown
-            if fresh := shown[self._told :].tobytes():
-                self._answers.tell(Tokens(self.job.job, self._told, fresh))
-                self._told = len(shown)
+            if fresh := shown[self._sent_length :].tobytes():
+                self._answers.tell(Tokens(self.job.job, self._sent_length, fresh))
+                self._sent_length = len(shown)
         self.has_ended = is_complete or error not in (None, _PAUSED)
         if not self.has_ended and not error and self.progress.can_go_on:
             self._offer()
@@ -163,7 +170,8 @@ class ReplySource:
             self._place = group
             group.add(self)
         else:
-            # Characters share the time as models do. Jobs and models are numbered by one counter.
+            # Each reply is a flow of its own, so it gets a share of the time as a model does. Jobs
+            # and models are numbered by one counter, so this number cannot clash with a model's.
             work = ForwardPass.of(self.model, progress)
             self._place = self._runs.add(work, self._take_own, flow=self.job.job)
 

@@ -24,7 +24,10 @@ class Draft(NamedTuple):
 
 
 class Sampler:
-    """Gives the same drafts for the same logits, so a run that was aborted can be done again."""
+    """Chooses a reply's tokens.
+
+    The same logits always give the same draft, so a pass that was aborted can safely be repeated.
+    """
 
     def __init__(self, prompt: array[int], sampling: Sampling) -> None:
         self.prompt, self.sampling = prompt, sampling
@@ -45,7 +48,7 @@ class Sampler:
 
 
 def adjusted(logits: NDArray[Any], tokens: array[int], sampling: Sampling) -> NDArray[Any]:
-    """With the bias, and then the penalty for each of `tokens`, in transformers' order."""
+    """Apply the logit bias and then the repetition penalty, in the order that transformers uses."""
     penalty = sampling.repetition_penalty
     if penalty == 1 and not sampling.logit_bias:
         return logits

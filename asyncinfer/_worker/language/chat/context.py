@@ -1,8 +1,9 @@
-"""Which turns of a long chat the model sees.
+"""Chooses which turns of a long chat fit in the model's context.
 
-Dropping even one turn moves all the later ones, so the cache must be read again. Turns are
-therefore dropped half a context at a time. The places to cut depend only on the messages, so a
-restored chat sees the same turns, and the next cut is known early enough to prepare its cache.
+Dropping even one turn moves all the later ones, so the model must read them again to rebuild its
+key-value cache. Turns are therefore dropped half a context at a time. The places to cut depend only
+on the messages, so a restored chat sees the same turns, and the next cut is known early enough to
+prepare its cache.
 """
 
 from array import array
@@ -15,18 +16,18 @@ from ...._vocabulary.messages import ChatMessages, system_prompt
 if TYPE_CHECKING:
     from .tokenizer import ChatTokenizer
 
-_USUAL_REPLY = 256
-"""Room is left for so many tokens, so that a turn that asks for fewer does not move the cut."""
-_MARKUP = 5
+_USUAL_REPLY_TOKENS = 256
+"""The room left for a reply even if it asks for less, so that `max_tokens` rarely moves the cut."""
+_MARKUP_TOKENS = 5
 """About how many tokens a template adds to each message."""
 
 
 def fitted(
     tokenizer: ChatTokenizer, messages: ChatMessages, max_context: int, max_tokens: int
 ) -> tuple[array[int], int]:
-    """The prompt for a reply, and how many messages it leaves out.
+    """Return the prompt for a reply, and how many messages it leaves out.
 
-    With no `max_tokens`, it ends where the words of the next message will begin.
+    If `max_tokens` is 0, the prompt ends where the words of the next user message will begin.
     """
     encode = tokenizer.prompt if max_tokens else tokenizer.opening
     for kept in _shortened(tokenizer, messages, max_context, max_tokens):
@@ -50,12 +51,12 @@ def upcoming(
     max_context: int,
     max_tokens: int,
 ) -> array[int] | None:
-    """The opening of a chat that now leaves out so many messages, after its next cut.
+    """Return the tokens that the prompt will start with after the chat next drops old turns.
 
-    None if that cut is still far off.
+    `left_out` is how many messages are dropped at present. Returns None if the next cut is far off.
     """
     room = _room(max_context, max_tokens)
-    last_turn = sum(tokenizer.count(content) + _MARKUP for _, content in messages[-2:])
+    last_turn = sum(tokenizer.count(content) + _MARKUP_TOKENS for _, content in messages[-2:])
     for *kept, _ in _shortened(tokenizer, (*messages, ("user", "")), max_context, max_tokens):
         tokens, is_next_cut = tokenizer.opening(kept), len(messages) - len(kept) > left_out
         if is_next_cut and len(tokens) <= room:
@@ -71,21 +72,21 @@ def without_oldest(messages: ChatMessages, left_out: int) -> ChatMessages:
 
 
 def _room(max_context: int, max_tokens: int) -> int:
-    """For the prompt."""
-    return max_context - max(max_tokens, min(_USUAL_REPLY, max_context // 4))
+    """Return how many tokens the prompt may have, after leaving room for the reply."""
+    return max_context - max(max_tokens, min(_USUAL_REPLY_TOKENS, max_context // 4))
 
 
 def _shortened(
     tokenizer: ChatTokenizer, messages: ChatMessages, max_context: int, max_tokens: int
 ) -> Iterator[ChatMessages]:
-    """Ever fewer of the messages, down to the system prompt and the last turn.
+    """Yield ever fewer of the messages, down to the system prompt and the last turn.
 
-    It passes over those that are too long by their contents alone, which takes no template.
+    Candidates whose contents alone are too long are skipped, which saves rendering the template.
     """
     system = system_prompt(messages)
     turns = messages[len(system) :]
     counts = [tokenizer.count(content) for _, content in turns]
-    system_length = sum(tokenizer.count(content) + _MARKUP for _, content in system)
+    system_length = sum(tokenizer.count(content) + _MARKUP_TOKENS for _, content in system)
     step = max(1, (_room(max_context, 0) - system_length) // 2)
     last = max((index for index, (role, _) in enumerate(turns) if role == "user"), default=0)
     dropped, cut_at, left = 0, 0, sum(counts)
@@ -94,5 +95,5 @@ def _shortened(
             cut_at = (dropped // step + 1) * step
             if left <= _room(max_context, max_tokens):
                 yield system + turns[index:]
-        dropped, left = dropped + counts[index] + _MARKUP, left - counts[index]
+        dropped, left = dropped + counts[index] + _MARKUP_TOKENS, left - counts[index]
     yield system + turns[last:]

@@ -47,7 +47,8 @@ class ConstrainedSampler(TextSampler):
         is_allowed = np.unpackbits(mask, count=len(logits), bitorder="little").view(bool)
         allowed = np.where(is_allowed, logits, -np.inf)
         if may_end := self._matcher.is_accepting():
-            # After "5", a model that wants to go on with " gold" is done. It does not mean "50".
+            # The reply may end here, so count the best forbidden token as a vote to end. After "5",
+            # a model that wants to say " gold" has finished its number, and does not mean "50".
             ruled_out = np.where(is_allowed, -np.inf, logits).max()
             end = self.tokenizer.ends[0]
             allowed[end] = max(logits[end], ruled_out)
@@ -114,13 +115,13 @@ def _grammar(rule: Constraint) -> str:
 
 
 def _check_exact(digits: str) -> None:
-    """llguidance holds numbers as floats, and would ask for a rounded one."""
+    """Refuse an integer that a float cannot hold, because llguidance would round it."""
     if float(digits) != int(digits):
         raise InputError(f"schema= cannot be honoured: {digits} is too large; make it a string")
 
 
 def _repeated_key(text: str) -> Error | None:
-    """llguidance counts a key towards `minProperties` each time that it comes."""
+    """Return an error if a key is repeated, since llguidance counts it towards `minProperties`."""
     objects: list[list[tuple[str, Any]]] = []
     json.loads(text, object_pairs_hook=objects.append)
     if all(len(dict(pairs)) == len(pairs) for pairs in objects):
@@ -129,7 +130,7 @@ def _repeated_key(text: str) -> Error | None:
 
 
 def _reworded(error: str) -> str:
-    """Without llguidance's advice about options that callers do not have."""
+    """Reword an error from llguidance, whose advice names options that our callers do not have."""
     error = error.replace("NoExtensionBias", "no text can satisfy it")
     error = re.sub(
         r"Enable 'coerce_one_of'.*", "Use anyOf, or require the field that tells them apart", error

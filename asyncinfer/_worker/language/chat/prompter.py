@@ -1,4 +1,7 @@
-"""Has a thread turn a chat's messages into tokens, which takes too long for the controller."""
+"""Turns a chat's messages into a prompt of tokens, and a sampler for the reply.
+
+Rendering the template and tokenizing would hold up the controller, so another thread does them.
+"""
 
 from array import array
 from collections.abc import Callable
@@ -21,14 +24,14 @@ if TYPE_CHECKING:
     from .tokenizer import ChatTokenizer
 
 _FEW_TOKENS = 8
-"""Reading so many again at the next turn is not worth a job of its own."""
+"""If no more cached tokens than this must be read again, that is left to the next turn."""
 
 
 class Prompter:
     def __init__(self, thread: Executors) -> None:
         self._thread = thread
         self._tokenizers: dict[LoadedModel, dict[str | None, ChatTokenizer]] = {}
-        """By folder. Only the thread uses the inner dictionaries."""
+        """Each model's tokenizers, by folder. Only `_thread` uses the inner dictionaries."""
 
     def make_sampler(
         self, model: LoadedModel, request: Generate, then: Callable[[Sampler | Error], None]
@@ -61,10 +64,11 @@ class Prompter:
         on_respelt: Callable[[array[int]], None],
         on_shorter: Callable[[array[int]], None],
     ) -> None:
-        """After a chat's reply, give the tokens that are worth reading before the next turn.
+        """After a chat's reply, find the tokens that are worth reading before the next turn.
 
-        The next prompt may spell this reply in other tokens than the model chose. And if the chat
-        will soon drop its oldest turns, the turns that stay will have to be read again.
+        `on_respelt` is called with them if the next prompt will spell this reply in other tokens
+        than the model chose. `on_shorter` is called with the turns that will stay, if the chat will
+        soon drop its oldest ones.
         """
         chat, progress = reply.request.prompt, reply.progress
         sampler, draft, past = progress.sampler, progress.draft, progress.past
@@ -81,7 +85,8 @@ class Prompter:
             return respelt, upcoming(tokenizer, messages, left_out, *limits)
 
         def on_made(made: tuple[array[int] | None, array[int] | None] | Exception) -> None:
-            if not isinstance(made, Exception):  # The next reply will fail too, and say why.
+            # Ignore an error here. The next reply will meet it too, and report it.
+            if not isinstance(made, Exception):
                 for then, tokens in zip((on_respelt, on_shorter), made, strict=True):
                     if tokens:
                         then(tokens)

@@ -1,4 +1,8 @@
-"""A reply as text. It is shown only as far as no later token could change it."""
+"""Decodes a chat's reply into text as it is generated, and ends it at a stop phrase.
+
+Text that has been sent cannot be taken back. So an unfinished character, or the possible start of a
+stop phrase, is held back until later tokens settle it.
+"""
 
 import sys
 from array import array
@@ -37,12 +41,13 @@ class TextSampler(Sampler):
             text, is_complete = text[: min(found)], True
         elif not is_complete:
             text = text[: len(text) - _doubtful_length(text, self._stop)]
-        # Some tokenizers garble a whole run of bytes for as long as its last character lacks one.
+        # Never show less than before. Some tokenizers garble a whole series of byte tokens for as
+        # long as its last character is incomplete.
         return Draft(tokens, max(draft.shown, code_points(text), key=len), is_complete)
 
 
 def _doubtful_length(text: str, phrases: tuple[str, ...]) -> int:
-    """How much of its end may be the start of a phrase."""
+    """Return how many characters at the end of `text` may be the start of a stop phrase."""
     starts = (phrase[:length] for phrase in phrases for length in range(1, len(phrase)))
     return max((len(start) for start in starts if text.endswith(start)), default=0)
 

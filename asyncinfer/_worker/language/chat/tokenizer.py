@@ -1,7 +1,9 @@
 """A model's tokenizer and chat template, read from the files that Hugging Face's models have.
 
 The template comes with the model, so it runs in Jinja's sandbox. The messages may come from a
-player, so nothing in them can become a control token.
+player, so nothing in them may become a control token, such as the one that ends a turn. Where a
+message spells one, a marker called a seam is put inside it. The text on each side of a seam is
+tokenized separately, so the control token comes out as ordinary text.
 """
 
 import functools
@@ -22,14 +24,17 @@ from ...._vocabulary.errors import InputError, ModelError
 from ..configs import end_tokens
 
 _SEAM, _CURSOR = "\ufdd0", "\ufdd1"
-"""Code points that Unicode keeps for a program's own use. No token reaches across a seam."""
+"""Markers, from the code points that Unicode keeps for a program's own use.
+
+No token reaches across a seam. The cursor stands for the words of a message not yet written.
+"""
 _COUNTS_KEPT = 1 << 14
-"""Of messages. Each turn counts them all, and only the new ones should need the tokenizer."""
+"""How many messages' token counts are cached. Each turn counts every message of its chat."""
 
 
 class ChatTokenizer:
     def __init__(self, folders: Sequence[Path], beside: Sequence[Path], vocabulary: int) -> None:
-        """It is in the first of `folders` that has one. `beside` are the model's own folders."""
+        """Load from the first of `folders` with a tokenizer. `beside` are the model's folders."""
         folder = next((f for f in folders if (f / "tokenizer.json").is_file()), None)
         if folder is None:
             raise ModelError(
@@ -68,6 +73,8 @@ class ChatTokenizer:
         ]
         self._control = re.compile(f"(?={_any_of(self._controls)})(.)", re.S)
         self._control_start = re.compile(f"({_any_of([c[0] for c in self._controls])})")
+        # The special tokens that are matched after normalisation. Other letters could turn into one
+        # of these, which a seam would not prevent.
         self._disguisable = {
             number
             for number, token in self._tokenizer.added_tokens.items()
@@ -80,7 +87,7 @@ class ChatTokenizer:
         return self._encode(self._render_plainly(messages, []))
 
     def opening(self, messages: Sequence[tuple[str, str]]) -> array[int]:
-        """The tokens of a prompt with one more message, up to where that one's words begin."""
+        """Return the start of the next prompt, up to where the next user message's words begin."""
         text = self._render_plainly(messages, [("user", _CURSOR)])
         return self._encode(text.partition(_CURSOR)[0])
 
@@ -89,7 +96,10 @@ class ChatTokenizer:
 
     @functools.cached_property
     def for_grammars(self) -> llguidance.LLTokenizer:
-        """Its control tokens have other names, or a choice that spells one would be made of it."""
+        """The tokenizer in llguidance's form, with the control tokens renamed.
+
+        Otherwise a choice that spells a control token would be generated as that token.
+        """
         names = [json.dumps(c, ensure_ascii=a)[1:] for c in self._controls for a in (False, True)]
         source = re.sub(f'"(?={_any_of(names)})', f'"{_SEAM}', self._path.read_text("utf-8"))
         size = max(self._vocabulary, self._tokenizer.get_vocab_size())
@@ -107,10 +117,11 @@ class ChatTokenizer:
     def _render_plainly(
         self, messages: Sequence[tuple[str, str]], ending: list[tuple[str, str]]
     ) -> str:
-        """A template that cuts words out of a message could join the halves of a control token.
+        """Render the template so that no text in `messages` becomes a control token.
 
-        A seam after every character that starts one prevents that, but changes innocent tokens
-        too. So it is used only if it makes a difference to the control tokens.
+        A template that cuts words out of a message could join the halves of a control token. A seam
+        after every character that could start one prevents that, but changes innocent tokens too.
+        So those seams are used only if they change the number of control tokens.
         """
         plain = [(role, _seamed(self._control, text)) for role, text in messages]
         cautious = [(role, _seamed(self._control_start, text)) for role, text in messages]
@@ -156,7 +167,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """Such as `bos_token`, which templates use by those names."""
+    """Return the special tokens that templates refer to by name, such as `bos_token`."""
     texts = {key: v.get("content") if type(v) is dict else v for key, v in config.items()}
     return {
         key: text for key, text in texts.items() if key.endswith("_token") and type(text) is str
@@ -180,7 +191,7 @@ def _template_source(folder: Path, config: dict[str, Any]) -> str:
 
 
 def _environment() -> jinja2.Environment:
-    """With the settings and the functions that transformers gives a template."""
+    """Make a Jinja sandbox with the settings and functions that transformers gives a template."""
 
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
