@@ -1,4 +1,8 @@
-"""All that `asyncinfer.gl` may use of the host."""
+"""The interface through which `asyncinfer.gl` uses the host. It may use nothing else of it.
+
+`RuntimePort` and `StreamPort` wrap a `Runtime` and a `Stream`, and offer just what the GL code
+needs. The rest of the host can then change without affecting that code.
+"""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -46,7 +50,7 @@ class RuntimePort:
 
     @property
     def may_use_cuda(self) -> bool:
-        """Going by what was asked for, until the worker has said."""
+        """Whether the device may be CUDA. Until the worker is up, the `device` option decides."""
         device = self.device or self._connection.config.device
         return device.lower().startswith(("cuda", "auto"))
 
@@ -59,7 +63,7 @@ class RuntimePort:
         return self._connection.frame
 
     def place(self, dtype: np.dtype[Any], shape: Shape) -> Placed:
-        """An array to fill, which the worker will read where it lies."""
+        """Give an array in shared memory to fill, which the worker reads without a copy."""
         return inputs.place(dtype, shape, self._connection.arena)
 
     def allocate(self, nbytes: int) -> tuple[Block, NDArray[np.uint8]]:
@@ -88,22 +92,26 @@ class StreamPort:
         self._connection, self._stream = behind_stream(stream)
         self.runtime = RuntimePort(self._connection)
         self.on_poll = self._stream.on_poll
-        """Called by each `Stream.poll`."""
+        """Functions that `Stream.poll` calls before it looks for a result."""
 
     @property
     def inputs(self) -> list[TensorSpec] | None:
-        """Those that the state does not supply; None until the model has been read."""
+        """The inputs that the stream's state does not supply. None until the model is read."""
         signature, fed = self._stream.model.signature, self._stream.routes.values()
         return [spec for spec in signature.inputs if spec.name not in fed] if signature else None
 
     @property
     def is_on_cuda(self) -> bool:
-        """A model that the GPU gets wrong may not be, and that is known only once it has a plan."""
+        """Whether the model runs on CUDA. This is False until the model has a plan.
+
+        The runtime's device does not settle it, since a model that the GPU gets wrong runs on the
+        CPU.
+        """
         return self._stream.model.device.startswith("cuda")
 
     @property
     def epoch(self) -> Epoch:
-        """It changes at each reset."""
+        """The stream's life since its last reset. Pass it to `push` to detect a later reset."""
         return self._stream.epoch
 
     def check(self) -> None:
@@ -130,7 +138,7 @@ class Output(NamedTuple):
 
 
 def output_of(job: Job) -> Output:
-    """Raises if the job has no result."""
+    """Give a job's outputs by name, with their CUDA copy if any. Raises if it has no result."""
     result, (connection, state) = job.result(), behind_job(job)
     assert state.model.signature is not None
     values = {state.model.signature.outputs[0].name: result} if state.model.gives_array else result

@@ -1,4 +1,9 @@
-"""Tensors that stay in the worker, or on its GPU, from one job to the next."""
+"""Held tensors, which stay in the worker or on its GPU from one job to the next.
+
+A chain of models can then pass tensors along without copying them to the host and back. Each `Held`
+has a claim, a reference that keeps its tensor alive in the worker. `values/holding.py` tracks the
+claims.
+"""
 
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -20,16 +25,22 @@ from .state.states import JobState, ModelState
 from .values.holding import ANY_OUTPUT, Claim, Claimant, claim_of
 from .values.inputs import Inputs, as_array, size_of
 
-_MOVER = ModelState(Load(NO_MODEL, "", "runtime.hold", 0, None, None, DEFAULTS, False), None, None)
-"""To the ledger, moving a tensor to the worker or back is a job of a model that gives its input."""
-_MOVER.gives_array = True
-_MOVER.signature = Signature((), (TensorSpec(ONLY_OUTPUT, "tensor", None),))
+_TRANSFER_MODEL = ModelState(
+    Load(NO_MODEL, "", "runtime.hold", 0, None, None, DEFAULTS, False), None, None
+)
+"""A stand-in model whose output is its input.
+
+Sending a tensor to the worker, or fetching one, is a job of this model. So the ledger (the host's
+state machine) needs no separate rules for such transfers.
+"""
+_TRANSFER_MODEL.gives_array = True
+_TRANSFER_MODEL.signature = Signature((), (TensorSpec(ONLY_OUTPUT, "tensor", None),))
 
 
 class Held(Claimant):
-    """A tensor in the worker. It goes wherever an input array goes, any number of times.
+    """A tensor that stays in the worker. Pass it in place of an input array, any number of times.
 
-    Any thread may use it. `release`, or dropping it, frees the tensor.
+    Any thread may use it. The tensor is freed when you call `release` or drop this object.
     """
 
     def __init__(self, connection: Connection, claim: Claim, keeps_alive: object) -> None:
@@ -57,10 +68,11 @@ class Held(Claimant):
 
     @contextmanager
     def _fetching(self) -> Iterator[JobState]:
+        """Submit a job that copies the tensor back, and cancel it if the caller stops waiting."""
         connection = self._connection
         claim = claim_of(self, connection.arena)
         inputs = Inputs(0, {ONLY_OUTPUT: claim.packed}, {}, claims=[claim])
-        job = JobState(_MOVER, inputs, 0, None, now_ms())
+        job = JobState(_TRANSFER_MODEL, inputs, 0, None, now_ms())
         try:
             connection.apply(connection.ledger.submit, job, True)
             yield job
@@ -69,7 +81,10 @@ class Held(Claimant):
 
 
 class HeldOutputs:
-    """Those of one job. All are kept for as long as this is, unless they are released."""
+    """The held outputs of one job.
+
+    Each stays alive as long as this object, unless it is released.
+    """
 
     def __init__(self, connection: Connection, job: JobState) -> None:
         job.hold = connection.new_hold()
@@ -113,7 +128,7 @@ def hold(connection: Connection, value: Any, keeps_alive: object) -> Held:
     packed, owner = tensors.pack(np.asarray(array), arena), None
     if type(packed.data) is Block:
         release_with(owner := arena.bytes_of(packed.data), arena.free, packed.data)
-    job = JobState(_MOVER, Inputs(nbytes, {ONLY_OUTPUT: packed}, owner), 0, None, now_ms())
+    job = JobState(_TRANSFER_MODEL, Inputs(nbytes, {ONLY_OUTPUT: packed}, owner), 0, None, now_ms())
     job.hold = connection.new_hold()
     held = Held(connection, connection.claim(job.hold, ONLY_OUTPUT), keeps_alive)
     connection.apply(ledger.submit, job)

@@ -1,4 +1,8 @@
-"""From a caller's inputs to a job that the ledger can take. The copying is done here, unlocked."""
+"""Turning a caller's inputs into a job for the ledger, the host's state machine.
+
+The inputs are checked and copied here, on the caller's thread. The ledger's lock is not held
+meanwhile, so a large copy holds up no other thread.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -26,6 +30,7 @@ def make_job(
     priority: int,
     deadline_ms: float | None,
 ) -> JobState:
+    """Copy the inputs into a new job. Without a `converter`, they are checked later."""
     connection.ledger.check(model)
     if type(priority) is not int or abs(priority) >> 63:
         priority = options.integer("priority", priority)
@@ -53,7 +58,12 @@ def push(
     origin: Origin | None = None,
     epoch: Epoch | None = None,
 ) -> Job:
-    """`origin` and `epoch` are for an input that was taken earlier."""
+    """Copy the inputs into a new job, and add the job to the stream.
+
+    `origin` and `epoch` are for an input that was captured before this call. `origin` says where
+    and when. `epoch` is the stream's life between resets at that time, so that a later reset
+    cancels the input.
+    """
     ledger, model = connection.ledger, stream.model
     pushed, of_state = converters_of(stream, connection.arena) if model.converter else (None, None)
     nbytes, initial = size_of(given), None
@@ -74,7 +84,11 @@ def push(
 
 
 def converters_of(stream: StreamState, arena: Arena) -> tuple[Converter, Converter]:
-    """Of what is pushed, and of the initial state. The model must have been read."""
+    """Give the stream's two converters: for pushed inputs, and for the initial state.
+
+    The model must have been read. Raises `UsageError` if `state=` names a tensor that the model
+    lacks.
+    """
     if stream.converters is None:
         signature, routes = stream.model.signature, stream.routes
         assert signature is not None

@@ -1,4 +1,8 @@
-"""One request for a model's answer."""
+"""`Job`, the caller's handle on one request for a model's answer.
+
+The job's state is kept in a separate record, a `JobState`. Cancelling goes through the ledger, the
+host's state machine, which alone changes the job's phase.
+"""
 
 import functools
 import inspect
@@ -53,11 +57,14 @@ class Job:
         return self._job.phase >= WITHDRAWN
 
     def result(self) -> Any:
-        """Give the outputs, or raise why there are none. Never waits."""
+        """Give the outputs, or raise the error that ended the job. Never waits.
+
+        Raises `UnfinishedError` if the job is still pending.
+        """
         return self._as_result(result_of(self._job))
 
     def cancel(self) -> bool:
-        """End the job now, and say whether this did. Its remaining slices never start.
+        """Cancel the job, and say whether this call ended it. Its remaining slices never start.
 
         A job that may already have advanced a stream's state cannot be cancelled on its own:
         use `Stream.reset`.
@@ -65,11 +72,14 @@ class Job:
         return bool(self._connection.apply(self._connection.ledger.cancel, self._job))
 
     def wait(self, timeout: float | None = None) -> Any:
-        """Block for up to `timeout` seconds, then give the result. For scripts and threads."""
+        """Block for up to `timeout` seconds, then give the result. For scripts and threads.
+
+        Raises `UnfinishedError` if the time runs out, and the job then goes on.
+        """
         return self._as_result(block_for(self._connection, self._job, timeout))
 
     def __await__(self) -> Generator[Any, None, Any]:
-        """Wait for the result. Cancelling this leaves the job running: `cancel` ends it."""
+        """Wait for the result. Cancelling the wait leaves the job running; `cancel` ends it."""
         return self._as_result((yield from wait_for(self._connection, self._job).__await__()))
 
     def held(self, name: str | None = None) -> Held:
@@ -82,10 +92,11 @@ class Job:
         return self._held.get(name)
 
     def add_done_callback(self, callback: Callable[[Job], object]) -> None:
-        """Call `callback(job)` on a thread of the runtime when the job ends, or here if it has.
+        """Call `callback(job)` on a thread of the runtime when the job ends.
 
-        Callbacks start in the order in which jobs end, and one at a time unless one takes long.
-        What it raises goes to `sys.excepthook`.
+        If the job has already ended, the callback is called at once on this thread. Callbacks start
+        in the order in which jobs end, and run one at a time unless one takes long. An exception
+        from a callback goes to `sys.excepthook`.
         """
         if not callable(callback) or inspect.iscoroutinefunction(callback):
             raise UsageError(f"a done-callback must be a plain function, not {callback!r}")
@@ -187,4 +198,5 @@ class Job:
 
 
 def behind_job(job: Job) -> tuple[Connection, JobState]:
+    """Give the private state behind a `Job`, for use elsewhere in this package."""
     return job._connection, job._job

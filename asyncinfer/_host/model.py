@@ -1,4 +1,8 @@
-"""A model as the host sees it."""
+"""`Model`, the caller's handle on one loaded model, and the ways to give it work.
+
+Its methods check their options and copy inputs on the caller's thread. They then hand the work to
+the ledger, the state machine that records every model, stream and job.
+"""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -68,7 +72,10 @@ class Model:
         return self._plan[1]
 
     async def ready(self) -> None:
-        """Wait until the model is loaded, and planned if its shapes are known; or raise why not."""
+        """Wait until the model is loaded, and also planned if its input shapes are known.
+
+        If the model has failed or has been unloaded, this raises the reason.
+        """
         await until_ready(self._connection, self._model)
 
     def wait_ready(self, timeout: float | None = None) -> bool:
@@ -94,6 +101,8 @@ class Model:
         job = make_job(connection, model, model.converter, inputs, nbytes, priority, deadline_ms)
         try:
             connection.submit_and_watch(job, loop)
+            # The model's last job was very short, and this loop reads the answer itself. So poll
+            # for a moment, because going to sleep and waking again would take longer than the job.
             if model.is_quick and job.is_watched and len(ledger.sent) == 1:
                 while now_ms() < job.copied_ms + QUICK_MS:
                     await loop.sleep(0)
@@ -170,7 +179,9 @@ class Model:
         """Start a conversation with a language model. Its cache stays in the worker.
 
         `inputs` has the decoder's further inputs, such as an encoder's output: arrays or `Held`s.
-        Any other model raises `ModelError` here once it has been read, and fails a reply before.
+        A model that cannot generate raises `ModelError` here if it has been read already.
+        Otherwise the error comes with the first reply.
+
         A reply is refused if the cache could grow past `max_bytes`, which by default is all of the
         runtime's `max_kv_cache_bytes`.
         """
@@ -223,6 +234,7 @@ class Model:
             self._connection.apply(self._ledger.retire, self._model, error)
 
     async def _take_turn(self, loop: Loop, nbytes: int) -> None:
+        """Wait until the limits on pending work have room for a job of `nbytes`."""
         apply, limits, turn = self._connection.apply, self._ledger.limits, Signal()
         self._ledger.check(self._model)
         try:

@@ -1,4 +1,7 @@
-"""Checking the options that callers pass, so that a wrong one is named at once."""
+"""Checks for the options that callers pass.
+
+Each function gives the value in a plain form, or raises a `UsageError` that names the option.
+"""
 
 import math
 import operator
@@ -36,7 +39,7 @@ def integer(name: str, value: Any, bits: int = 63) -> int:
 
 
 def timeout(seconds: Any) -> float | None:
-    """None stands for no limit. A time that has passed is 0."""
+    """Give a timeout in seconds, or None for no limit. A negative time becomes 0."""
     try:
         if seconds is None or seconds > threading.TIMEOUT_MAX / 2:
             return None
@@ -71,6 +74,7 @@ def outputs(names: Any) -> tuple[str, ...]:
 
 
 def routes(state: Any) -> dict[str, str]:
+    """Check a stream's `state=`, which maps each output to the input that it is fed back to."""
     is_named = isinstance(state, Mapping) and all(
         isinstance(name, str) for pair in state.items() for name in pair
     )

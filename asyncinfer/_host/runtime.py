@@ -1,4 +1,8 @@
-"""The entry point: one worker process, its models, and the host's frame marks."""
+"""`Runtime`, the entry point, which owns one worker process and the models loaded in it.
+
+The class checks its options and joins the parts. `Connection` talks to the worker, `Supervisor`
+keeps a worker running, `Frames` records the frame marks, and `Lifetime` closes them all.
+"""
 
 import os
 import re
@@ -33,16 +37,18 @@ from .values.inputs import size_of, unchecked
 PathOrBytes = str | os.PathLike[str] | bytes
 
 _DEVICE = re.compile(r"cuda:\d+|[a-z]\w*", re.IGNORECASE)
-# Finding it touches the disk, which is allowed on import and not in the constructor. A child has
-# no use for it, and one that was killed meanwhile would leave a file behind.
+# Finding the temporary folder writes a trial file, so it is done on import: the constructor must
+# not wait for the disk. Child processes skip it. They do not need the folder, and one that was
+# killed meanwhile would leave the trial file behind.
 _TEMPORARY = "" if children.ROLE in os.environ else tempfile.gettempdir()
 
 
 class Runtime:
     """Runs models in a worker process, in the time that the host's frames leave.
 
-    The constructor returns at once and loads behind. Use it with `with` or `async with`, or call
-    `close`. The methods of `Model` are forwarded to the first model loaded.
+    The constructor returns at once, and the model loads in the background. Use the runtime with
+    `with` or `async with`, or call `close`. The methods of `Model` are forwarded to the first
+    model loaded.
 
     Args:
         model: A path or bytes, passed to `load` with `load_options`.
@@ -55,7 +61,7 @@ class Runtime:
             bytes of input they may hold.
         cache_dir: Where optimised models and plans are kept, up to `max_cache_bytes`.
         max_kv_cache_bytes: How much memory the caches of all conversations may take together.
-        max_held_bytes: How much the tensors behind every `Held` may.
+        max_held_bytes: How much memory the tensors of all `Held` objects may take together.
         provider_options: Passed to the device's execution provider.
         max_restarts: How often in a minute a dead worker is replaced.
         hang_timeout_s: How long a worker may give no sign of life before it counts as dead.
@@ -152,7 +158,8 @@ class Runtime:
         """Start loading a model, and return at once. All models share the frame budget.
 
         Args:
-            slice_ms: How long a slice should be. 0 cuts wherever it can, and never runs whole.
+            slice_ms: How long a slice should be. With 0, the model is cut wherever it can be, and
+                never runs whole.
             example: An input to plan with. Without one, dynamic shapes are planned from real jobs.
             outputs: The tensors to give, by name, inner ones too. Results are then dicts.
             max_batch: Run waiting jobs together, up to this many rows. Only for models whose rows,
@@ -226,7 +233,8 @@ class Runtime:
         """Run `await async_fn(*args)` under trio, inside this thread's frame marks and `step`.
 
         The coroutine runs on this thread, so it may touch the game's state and its GL context.
-        What it raises comes out of the next frame mark. Closing the runtime cancels it.
+        An exception from the coroutine is raised by the next frame mark. Closing the runtime
+        cancels the coroutine.
         """
         return self._frames.spawn(async_fn, args)
 
@@ -277,9 +285,10 @@ class Runtime:
     # Closing.
 
     def close(self) -> None:
-        """Cancel what is pending and end the worker. Safe at any time, from any thread, and twice.
+        """Cancel what is pending and end the worker. Any thread may call this, at any time.
 
-        It waits for the worker to be gone: milliseconds as a rule, and never over a few seconds.
+        A second call does no harm. The call waits for the worker to be gone, which takes
+        milliseconds as a rule, and never over a few seconds.
         """
         self._lifetime.close()
 

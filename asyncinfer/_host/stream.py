@@ -1,4 +1,8 @@
-"""A flow of inputs that run one after another."""
+"""`Stream`, the caller's handle on a flow of inputs that run one after another.
+
+The stream's jobs and results belong to its epoch, which is its life from one reset to the next. The
+ledger, the host's state machine, decides which of the jobs are sent and which are dropped.
+"""
 
 import functools
 import weakref
@@ -24,7 +28,9 @@ class Stream:
         weakref.finalize(self, connection.tasks.put, self._close).atexit = False
 
     def push(self, inputs: Any, tag: Any = None) -> Job:
-        """Copy the inputs. If only the newest is kept, drop the one before unless it has started.
+        """Copy the inputs and give their job. Never waits.
+
+        With `keep="newest"`, the previous input is dropped unless its job has started.
 
         The first push, and the first after `reset`, may include values for the state's inputs.
         Otherwise the state starts as zeros. Raises `LimitError` if too much is pending.
@@ -40,11 +46,12 @@ class Stream:
         for advance in stream.on_poll:
             advance()
         if not stream.epoch.results or (stream.keep == "all" and not stream.has_result):
-            # Every frame comes this way, so it is spared the call.
+            # Most frames take this path, so call `check` only if there is an error to raise.
             if self._ledger.error or stream.model.error or stream.epoch.error:
                 self._ledger.check(stream.model, stream)
             return None
-        with self._connection.lock:  # It sends nothing and wakes nobody, so it needs no more.
+        # `take` sends no message and wakes nobody, so the lock is enough, without `apply`.
+        with self._connection.lock:
             taken = self._ledger.take(stream)
         if taken is None:
             return None
@@ -67,7 +74,10 @@ class Stream:
         self._connection.apply(self._ledger.reset, self._stream)
 
     def close(self) -> None:
-        """Like `reset`, for good. It ends `async for`, after any results that are kept."""
+        """Cancel what is pending and refuse further inputs.
+
+        `async for` then ends, after giving any results that the stream has kept.
+        """
         self._close()
 
     def __aiter__(self) -> Self:
@@ -94,7 +104,11 @@ class Stream:
 def wants_input(
     connection: Connection, stream: StreamState, delay_ms: float | None, ahead: int
 ) -> bool:
-    """For an input that takes `delay_ms` to arrive, behind others that have yet to."""
+    """Whether an input that is taken now would be used soon.
+
+    The input needs `delay_ms` to reach the stream, or None if it is pushed directly. `ahead` other
+    inputs are already on their way.
+    """
     epoch = stream.epoch
     if not (epoch.sent or epoch.unsent or ahead):
         return True

@@ -1,4 +1,8 @@
-"""What is known of the last ten seconds: the host's frames, and the worker's samples."""
+"""The measurements of the last ten seconds, from which `Runtime.explain` draws its findings.
+
+There are two sources, both in shared memory. The host's frame marks give the times of each frame.
+The worker's samples say, for each short stretch of time, what was running and who used the cores.
+"""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -22,22 +26,27 @@ _WINDOW_MS = 10_000.0
 
 
 class Finding(NamedTuple):
+    """One cause of late frames or slow results, with sentences for its evidence and its remedy."""
+
     cause: Cause | None
     """None if something is slow, and the evidence does not say why."""
     weight: float
-    """1 is as bad as getting no results at all."""
+    """How much harm the cause did, for ranking. 1 is as bad as getting no results at all."""
     evidence: str
     remedy: str
 
 
 class FrameTimes(NamedTuple):
-    """A column for each fact, with a row for each frame that another has followed."""
+    """The times of recent frames, as arrays with an item for each frame.
+
+    The newest frame is left out, because its interval is not over yet.
+    """
 
     began_ms: Column
     interval_ms: Column
-    """Until the next frame began."""
+    """The time from the frame's beginning to that of the next."""
     span_ms: Column
-    """From its first mark to its second."""
+    """The time from the frame's begin mark to its end mark."""
     thread_ms: Column
     """The processor time that the render thread used in the interval. Windows does not say."""
     process_ms: Column
@@ -80,7 +89,7 @@ class Samples:
         return self.mean(self.is_computing, self.length_ms > 0)
 
     def mean(self, values: Column | Mask, where: Mask) -> float:
-        """Over the time of the chosen samples, or 0 if there are none."""
+        """The mean of `values` over the samples in `where`, weighted by length. 0 if none."""
         total_ms = self.length_ms[where].sum()
         return float((values * self.length_ms)[where].sum() / total_ms) if total_ms else 0.0
 

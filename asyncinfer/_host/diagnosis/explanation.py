@@ -16,7 +16,7 @@ class Explanation:
     """Why frames were late or results slow in the last ten seconds. It prints as sentences."""
 
     causes: tuple[Cause, ...]
-    """The weightiest comes first. There are none if all is well, or if no cause could be found."""
+    """The causes, worst first. It is empty if all is well, or if no cause could be found."""
     sentences: tuple[str, ...]
     """The first sums things up. Each later one gives some evidence, and then its remedy."""
 

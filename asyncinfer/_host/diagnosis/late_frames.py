@@ -14,18 +14,18 @@ import numpy as np
 from .evidence import Cause, Column, Evidence, Finding, Mask, typical
 from .lateness import Beat
 
-_NOTICED, _LEAST_LOST_MS = 0.01, 60.0
-"""A cause is worth reporting if its late frames lost this share of the time, and this much."""
+_LEAST_LOST_SHARE, _LEAST_LOST_MS = 0.01, 60.0
+"""A cause is reported only if its late frames lost both this share of the time and this many ms."""
 _WEIGHT = 10
 """Losing a tenth of the time to late frames is as bad as getting no results."""
 _LEAST_CONTROLS = 5
-"""A comparison needs so many frames without inference."""
+"""Comparing frames with and without inference needs at least this many frames to go by."""
 _MOST_SLOWDOWN = 2.0
-"""Sharing a core's caches does no more than this, so a larger difference is the game's own."""
+"""The most that sharing caches with inference slows a frame. More is put down to the game."""
 _FROZEN_PERIODS = 4
-"""A swap that misses a refresh or two does not wait this long."""
+"""A stall of this many periods is a freeze. A swap that misses a refresh or two waits less."""
 _LEAST_CORES = 0.25
-"""Whoever uses less than this is not blamed for a wait."""
+"""A program or group of threads that uses fewer cores than this is not blamed for a wait."""
 
 _LESS_INFERENCE = "Give inference less with budget_ms= or threads=, or use a smaller model."
 
@@ -46,13 +46,13 @@ def late_frame_findings(evidence: Evidence, beat: Beat) -> Iterator[Finding]:
         chosen = unexplained & fits
         unexplained &= ~fits
         lost_ms = (intervals_ms[chosen] - beat.period_ms).sum()
-        if lost_ms >= max(_LEAST_LOST_MS, _NOTICED * total_ms):
+        if lost_ms >= max(_LEAST_LOST_MS, _LEAST_LOST_SHARE * total_ms):
             sentence = f"In {np.count_nonzero(chosen)} of the late frames, {what}."
             yield Finding(cause, float(_WEIGHT * lost_ms / total_ms), sentence, remedy)
 
 
 class _Delays:
-    """A column for each fact, with a row for each frame."""
+    """Where each frame's time went, as arrays with an item for each frame."""
 
     def __init__(self, evidence: Evidence, beat: Beat) -> None:
         frames, samples, period_ms = evidence.frames, evidence.samples, beat.period_ms
@@ -71,16 +71,18 @@ class _Delays:
         self.shares_cpu &= not evidence.is_on_gpu
         self.in_calls_ms = _time_in(evidence.calls, frames.began_ms, ended_ms)
 
-        # A sample spans several frames, and the thread may wait a little in every one of them.
+        # A sample spans several frames, and the render thread may wait a little for a core in each.
+        # Take off part of the usual wait, so that it is not all charged to one frame.
         unusual_ms = np.maximum(0, samples.core_wait_ms - typical(samples.core_wait_ms) / 2)
         self.core_wait_ms = during(unusual_ms).clip(0, abs(frames.interval_ms - frames.thread_ms))
         count = np.maximum(1, stop - first)
         self.others_cores = during(samples.others_cores) / count
         self.our_cores = during(samples.our_cores) / count * self.has_inference
         self.hosts_cores = (frames.process_ms - frames.thread_ms) / frames.interval_ms.clip(1e-3)
-        """Of the host's other threads."""
+        """How many cores the host's threads used, apart from the render thread."""
 
-        # Between its marks, the thread may be blocked by its own code, a swap or a busy GPU.
+        # Time between the marks counts as the frame's own work, even if the thread was blocked. But
+        # if it may have been waiting for the swap or a busy GPU, only its processor time counts.
         encloses_swap = typical(frames.span_ms) > 0.9 * period_ms > typical(frames.thread_ms)
         own_ms = np.where(self.may_await_gpu | encloses_swap, 0, frames.span_ms - self.core_wait_ms)
         self.work_ms = np.maximum(frames.thread_ms, own_ms)
@@ -89,7 +91,10 @@ class _Delays:
 
 
 def _suspects(evidence: Evidence, beat: Beat, unexplained: Mask) -> Iterator[_Suspect]:
-    """The caller clears the frames that each suspect explains from `unexplained`."""
+    """Yield the possible causes, each with the frames that it fits, in the order of blame.
+
+    Between yields, the caller clears the frames just explained from `unexplained`.
+    """
     frames, delays, period_ms = evidence.frames, _Delays(evidence, beat), beat.period_ms
     lost_ms = frames.interval_ms - period_ms
 

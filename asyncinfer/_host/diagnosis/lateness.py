@@ -14,23 +14,25 @@ from ..._transport.counters import KEPT_FRAMES, Counters
 from ..._transport.locks import RealLock
 
 READABLE_FRAMES = KEPT_FRAMES * 3 // 4
-"""Older ones may be overwritten while they are read."""
+"""How many recent frames are safe to read. Older ones may be overwritten during the read."""
 
 _LATE = 1.25
 _NEVER_FELT_MS = 12.0
 """A loop with no frame cap has no period to miss, so its frames are late only beyond this."""
 _LEAST_FRAMES, _CONTEXT_FRAMES = 8, 600
-"""A period is learnt from at least, and from at most, so many frames."""
+"""The fewest and the most frames from which a period is learnt."""
 
 
 class Beat(NamedTuple):
+    """The loop's frame period, and the interval beyond which a frame counts as late."""
+
     period_ms: float
     late_ms: float
     """A frame is late if the next one begins more than this after it."""
 
     @classmethod
     def of(cls, intervals_ms: NDArray[np.float64], fps: float | None) -> Beat | None:
-        """None while there are too few frames to tell."""
+        """Take the period from `fps`, or else from the intervals. None if those are too few."""
         if fps:
             return cls(1000 / fps, _LATE * 1000 / fps)
         if len(intervals_ms) < _LEAST_FRAMES:
@@ -44,7 +46,7 @@ class Beat(NamedTuple):
 
 
 class Lateness:
-    """Any thread may use it."""
+    """The running count of late frames, for `Runtime.statistics`. Any thread may use it."""
 
     def __init__(self, counters: Counters, fps: float | None) -> None:
         self._counters, self._fps, self._lock = counters, fps, RealLock()

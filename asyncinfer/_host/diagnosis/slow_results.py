@@ -6,14 +6,17 @@ import numpy as np
 
 from .evidence import Column, Evidence, Finding, Mask, typical
 
-_NOTICED = 1 / 3
+_LEAST_SHARE = 1 / 3
 """A cause is worth reporting if it took this share of the time."""
 _LEAST_WORK_MS = 200.0
 _BACKLOG = 4
-"""So many waiting jobs for each one that runs are a queue, and not just the next input."""
+"""This many waiting jobs for each running one count as a queue, and not just the next input."""
 _BACKLOG_WEIGHT, _UNUSED_GPU_WEIGHT = 0.4, 0.5
-"""These two give way to a cause that can be measured. Whatever slows jobs also makes them queue."""
-_RESTLESS = 0.85
+"""These two causes cannot be measured as time lost, so they rank below those that can.
+
+A queue is often only a symptom, since whatever slows jobs also makes them queue.
+"""
+_NO_REST_SHARE = 0.85
 """A thread that computes for this share of a frame does not rest in it."""
 _SLOWEST_UNCAPPED_MS = 20.0
 """A loop that never rests and is slower than this would gain nothing from a frame cap."""
@@ -31,7 +34,7 @@ def slow_result_findings(evidence: Evidence) -> Iterator[Finding]:
     if samples.length_ms[has_work].sum() >= _LEAST_WORK_MS:
         findings = [*_waits(evidence, has_work), _hosts_share(evidence, has_work)]
         findings += () if evidence.is_on_gpu else _lack_of_cores(evidence, has_work)
-        yield from (finding for finding in findings if finding.weight >= _NOTICED)
+        yield from (finding for finding in findings if finding.weight >= _LEAST_SHARE)
 
 
 def _waits(evidence: Evidence, has_work: Mask) -> Iterator[Finding]:
@@ -78,7 +81,7 @@ def _lack_of_cores(evidence: Evidence, has_work: Mask) -> Iterator[Finding]:
     what = f"Other programs used {theirs:.1f} cores, which left inference {left:.1f}."
     yield Finding("other programs", share, what, "Close those programs, or lower their priority.")
 
-    # Each of these runs would have had a core, were it not for the others.
+    # The machine is full, but not with other programs, so the runs take cores from each other.
     is_shared = (samples.runs > 1) & is_full & ~is_crowded
     share = samples.mean(is_shared * (1 - ours / samples.runs.clip(1)).clip(0), has_work)
     runs, cores = samples.mean(samples.runs, is_shared), samples.mean(ours, is_shared)
@@ -87,12 +90,12 @@ def _lack_of_cores(evidence: Evidence, has_work: Mask) -> Iterator[Finding]:
 
 
 def _hosts_share(evidence: Evidence, has_work: Mask) -> Finding:
-    """The host's loop slows inference by leaving it no gaps, or by using the cores itself."""
+    """Find how much the host's loop slows inference, by leaving no gaps or by using the cores."""
     frames, samples = evidence.frames, evidence.samples
     interval_ms = typical(frames.interval_ms) or 1.0
     # Where the system does not count processor time, the marks are all there is to go by.
     busy_ms = frames.thread_ms if frames.thread_ms.any() else frames.span_ms
-    never_rests = len(busy_ms) > 0 and np.mean(busy_ms > _RESTLESS * frames.interval_ms) > 0.75
+    never_rests = len(busy_ms) > 0 and np.mean(busy_ms > _NO_REST_SHARE * frames.interval_ms) > 0.75
 
     held = float(samples.gap_wait_ms.sum() / samples.length_ms[has_work].sum())
     held_back = f"Jobs were held back for {held:.0%} of the time"

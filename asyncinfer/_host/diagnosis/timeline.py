@@ -1,4 +1,4 @@
-"""What happened when: frames, slices, fences, copies and waits."""
+"""Recording when frames, slices, fences, copies and waits happened, for `Runtime.timeline`."""
 
 import json
 import os
@@ -39,7 +39,7 @@ class Timeline:
             json.dump({"traceEvents": events, "displayTimeUnit": "ms"}, file)
 
     def _in_lanes(self) -> Iterator[tuple[Span, int]]:
-        """Spans in one row of a trace must not overlap, so a track takes as many as it needs."""
+        """Give each span a row within its track, since spans in one row must not overlap."""
         lanes: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
         for span in sorted(self.spans, key=lambda span: span.start_ms):
             ends = lanes[span.track]

@@ -1,4 +1,8 @@
-"""A conversation with a language model, in text. The worker does all the work on that text."""
+"""`Chat`, a conversation with a language model in text.
+
+The host keeps only the messages, and sends them all with each reply. The worker applies the chat
+template and the tokenizer.
+"""
 
 import json
 from array import array
@@ -17,8 +21,11 @@ from .sampling import ONLY_READ, checked_sampling
 from .states import CacheLimit, ReplyState
 
 _ROLES = "system", "user", "assistant", "tool"
-_CACHES = 3
-"""A chat's memory may have to hold its cache, and two copies of a shorter one as that grows."""
+_CACHES_PER_CHAT = 3
+"""Without `max_context`, a chat's context is sized so that this many caches fit in memory.
+
+A chat may need its own cache, and two copies of a shorter one while that one grows.
+"""
 
 
 class ChatSettings(NamedTuple):
@@ -29,7 +36,7 @@ class ChatSettings(NamedTuple):
 
 
 class Chat(Conversation):
-    """Made by `Model.chat`. Any thread may use it, and nothing in it waits."""
+    """A conversation in text, made by `Model.chat`. Any thread may use it, and no method waits."""
 
     _when_closed: wire.ChatMessages = ()
 
@@ -127,7 +134,10 @@ class ChatReplyState(ReplyState):
     settings: ChatSettings
 
     def transcript(self) -> Any:
-        """Part of a choice or of a JSON text would only teach the model to break off."""
+        """Leave out a cancelled reply that had a constraint, along with its prompt.
+
+        Half a choice or half a JSON text in the conversation would teach the model to break off.
+        """
         is_broken = self.is_cancelled and self.settings.constraint
         return self.before if is_broken else super().transcript()
 
@@ -139,14 +149,14 @@ class ChatReplyState(ReplyState):
 
     def _request(self, decoder: Decoder) -> wire.ChatPrompt:
         tokenizer, asked, stop, constraint = self.settings
-        affordable = self.limit.nbytes // decoder.token_bytes // (1 if asked else _CACHES)
+        affordable = self.limit.nbytes // decoder.token_bytes // (1 if asked else _CACHES_PER_CHAT)
         context = min(
             length for length in (asked, decoder.max_length, affordable) if length is not None
         )
         return wire.ChatPrompt(self.before + self.prompt, tokenizer, context, stop, constraint)
 
     def _check_length(self, decoder: Decoder, before: int) -> None:
-        """Only the worker can count a chat's tokens."""
+        """Check nothing here, because only the worker can count a chat's tokens."""
 
 
 def _checked_text(name: str, text: Any) -> str:

@@ -1,4 +1,8 @@
-"""What a generator and a chat have in common: a chain of replies that can be forked and edited."""
+"""What `Generator` and `Chat` have in common: a chain of replies that can be forked and edited.
+
+A reply goes on only while someone wants it. This file tracks who does with weak references, and
+tells the ledger (the host's state machine) when one of them is reset or dropped.
+"""
 
 import copy
 import functools
@@ -22,6 +26,7 @@ class Conversation:
         keeps_alive: object,
     ) -> None:
         self._given = given
+        """The decoder's further inputs. Each claim keeps one such tensor alive in the worker."""
         self._connection, self._model, self._limit = connection, model, limit
         self._keeps_alive = keeps_alive
         self._link: Link | None = None
@@ -31,23 +36,29 @@ class Conversation:
         self._is_closed = False
 
     def fork(self) -> Self:
-        """Give a conversation that starts as this one stands once its replies have ended."""
+        """Give an independent conversation that starts from this one.
+
+        The fork includes the replies that are in progress, and its own replies wait for those to
+        end.
+        """
         with self._connection.lock:
             self._check()
             other = copy.copy(self)
             other._inherited, other._in_progress = [*self._unfinished(), *self._in_progress], {}
-            for last in other._inherited[-1:]:  # It keeps those ahead of it going.
+            # Wanting the last reply keeps all those ahead of it going too.
+            for last in other._inherited[-1:]:
                 last.forks.add(self._watch(other, last))
         return other
 
     def reset(self) -> None:
-        """Cancel its replies, except those that a fork goes on from, and start afresh."""
+        """Empty the conversation, and cancel its replies except those that a fork goes on from."""
         self._start_from(None)
 
     def close(self) -> None:
-        """Like `reset`, for good. Dropping it frees its cache too.
+        """Do as `reset` does, and refuse further replies.
 
-        If it is only dropped, each of its replies goes on for as long as you hold the reply.
+        Dropping the conversation without closing it also frees its cache. In that case each of its
+        replies goes on for as long as you keep a reference to the reply.
         """
         self._is_closed, self._given = True, {}
         self._start_from(None)
@@ -59,7 +70,7 @@ class Conversation:
         self.close()
 
     def _transcript(self) -> Any:
-        """None if it is empty."""
+        """The conversation so far, as tokens or messages. None if no reply has recorded any."""
         with self._connection.lock:
             link = self._link
             while link and not link.reply.has_transcript:
@@ -72,7 +83,7 @@ class Conversation:
         self._connection.apply(self._append, reply)
 
     def _edit(self, edit: ReplyState) -> None:
-        """Cancel its replies, as `reset` does, and go on from the edit's prompt."""
+        """Cancel the replies in progress, and replace the conversation with the edit's prompt."""
         edit.is_edit = True
         with self._connection.lock:
             self._check()
@@ -81,7 +92,10 @@ class Conversation:
             self._submit(edit)
 
     def _start_from(self, link: Link | None) -> None:
-        """Let go of its replies. A link keeps a cache in the worker, for the next one to use."""
+        """Give up the replies in progress, and make `link` the end of the conversation.
+
+        A link keeps its cache in the worker, so the next reply can reuse it. None starts afresh.
+        """
         connection = self._connection
         with connection.lock:
             replies = [*reversed(self._in_progress), *self._inherited[-1:]]
@@ -92,6 +106,7 @@ class Conversation:
                 connection.apply(connection.ledger.release, replies, weakref.ref(self))
 
     def _append(self, reply: ReplyState) -> None:
+        """Add a reply to the end of the conversation and submit it. Call this through `apply`."""
         self._check()
         ledger, link = self._connection.ledger, Link(reply, last_of(self._link))
         forget = functools.partial(self._connection.apply, ledger.drop_cache, reply)
@@ -112,7 +127,7 @@ class Conversation:
         return [r for r in self._inherited if r.phase < WITHDRAWN or r.outcome != "done"]
 
     def _watch(self, user: object, reply: ReplyState) -> weakref.ref[object]:
-        """A reference to one who wants the reply. The ledger hears when that one is dropped."""
+        """Give a weak reference to `user`, which tells the ledger when `user` is dropped."""
         connection = self._connection
 
         def on_dropped(gone: weakref.ref[object]) -> None:

@@ -1,4 +1,4 @@
-"""A conversation with a language model, in tokens."""
+"""`Generator`, a conversation with a language model in token ids, for callers who tokenize."""
 
 from array import array
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,10 @@ from .states import ReplyState
 
 
 class Generator(Conversation):
-    """Made by `Model.generator`. Any thread may use it, and nothing in it waits."""
+    """A conversation in tokens, made by `Model.generator`.
+
+    Any thread may use it. No method waits.
+    """
 
     def generate(
         self,
@@ -34,14 +37,15 @@ class Generator(Conversation):
     ) -> Reply:
         """Add `ids` to the conversation, and have the model go on. A reply in progress ends first.
 
-        What cannot be done raises here, or fails the reply if that is not yet known.
+        A request that cannot be met raises here. If that shows only later, as when the model has
+        yet to be read, the reply fails instead.
 
         Args:
             max_tokens: With 0 the model only reads, as for a system prompt to `fork`.
             temperature: With 0 the likeliest token is taken, and the next three do not matter.
-            top_k: Choose among so many of the likeliest tokens.
-            top_p: Then among the fewest whose chances add up to this.
-            min_p: Then among those that are at least this share as likely as the likeliest.
+            top_k: Choose only among this many of the likeliest tokens.
+            top_p: Of those, keep the fewest whose probabilities add up to this.
+            min_p: Of those, keep the ones with at least this share of the top probability.
             repetition_penalty: Above 1, each token that the conversation has is less likely.
             logit_bias: What to add to some tokens' logits, by id. `-math.inf` rules a token out.
             seed: The same calls with the same seed give the same replies. A reply that has one

@@ -15,7 +15,7 @@ from .states import ReplyState
 
 class BaseReply[Whole, Piece](ABC):
     _PIECE_LENGTH: ClassVar[int | None]
-    """The most that one step of `async for` takes."""
+    """The most tokens that one step of `async for` gives, or None for all that have come."""
 
     def __init__(self, connection: Connection, reply: ReplyState) -> None:
         self._connection, self._reply, self._job = connection, reply, Job(connection, reply, None)
@@ -24,28 +24,31 @@ class BaseReply[Whole, Piece](ABC):
         return f"<asyncinfer.{type(self).__name__} {self._job.state}, {self._reply.length} long>"
 
     def poll(self) -> Whole:
-        """Give what is new. After the last of a reply that failed, raise its error."""
+        """Give the part of the reply that you have not been given yet. Never waits.
+
+        If the reply has failed, this raises its error once there is nothing left to give.
+        """
         return self._whole(self._take(None))
 
     def done(self) -> bool:
-        """Whether it has ended, in whatever way. `poll` may still have some of it."""
+        """Whether the reply has ended, in whatever way. `poll` may still have some to give."""
         return self._job.done()
 
     def cancel(self) -> bool:
-        """End it now, and say whether this did.
+        """Cancel the reply, and say whether this call ended it.
 
         The conversation keeps the prompt and as much of the reply as you have been given. If you
-        have been given nothing, it is as it was before the prompt.
+        have been given nothing, the conversation is as it was before the prompt.
         """
         return self._job.cancel()
 
     def wait(self, timeout: float | None = None) -> Whole:
-        """Block for up to `timeout` seconds, then give all of it, seen or not."""
+        """Block for up to `timeout` seconds, then give the whole reply, even parts already seen."""
         self._job.wait(timeout)
         return self._whole(self._reply.tokens[: self._reply.length].tolist())
 
     def __await__(self) -> collections.abc.Generator[Any, None, Whole]:
-        """Wait for all of it. Cancelling this leaves the reply going: `cancel` ends it."""
+        """Wait for the whole reply. Cancelling the wait leaves it going; `cancel` ends it."""
         yield from self._job.__await__()
         return self.wait()
 

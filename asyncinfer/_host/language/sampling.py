@@ -13,8 +13,9 @@ from ..._vocabulary.errors import InputError, UsageError
 from ..._vocabulary.messages import Sampling
 from .. import options
 
-_MOST = 1 << 62
+_MOST_TOKENS = 1 << 62
 ONLY_READ = Sampling(0, frozenset(), 0.0, 0, None, "")
+"""Options with which the model reads the prompt into its cache, and generates no token."""
 
 
 def checked_sampling(
@@ -29,10 +30,10 @@ def checked_sampling(
     stop: frozenset[tuple[int, ...]] = frozenset(),
 ) -> Sampling:
     return Sampling(
-        max_tokens=min(options.count("max_tokens", max_tokens, or_zero=True), _MOST),
+        max_tokens=min(options.count("max_tokens", max_tokens, or_zero=True), _MOST_TOKENS),
         stop=stop,
         temperature=options.positive("temperature", temperature, or_zero=True),
-        top_k=min(options.count("top_k", top_k or 0, or_zero=True), _MOST),
+        top_k=min(options.count("top_k", top_k or 0, or_zero=True), _MOST_TOKENS),
         top_p=None if top_p is None else _share("top_p", top_p, or_zero=False),
         seed=os.urandom(8).hex() if seed is None else str(options.integer("seed", seed, 4096)),
         runs_alone=seed is not None,
@@ -59,7 +60,7 @@ def _biases(given: Any) -> tuple[tuple[int, float], ...]:
 
 
 def token_ids(name: str, ids: Any) -> array[int]:
-    """From a list, a set, one id, or a tokenizer's array or tensor of one row."""
+    """Check and copy token ids from a list, a set, one id, or an array or tensor of one row."""
     if isinstance(ids, str | bytes) or hasattr(ids, "ids") or isinstance(ids, Mapping):
         hint = (
             "take its 'input_ids'" if isinstance(ids, Mapping) else "use tokenizer.encode(text).ids"
@@ -77,7 +78,7 @@ def token_ids(name: str, ids: Any) -> array[int]:
 
 
 def stop_sequences(stop: Any) -> frozenset[tuple[int, ...]]:
-    """From one id, or from any number of items, each of them an id or a sequence of ids."""
+    """Check `stop=`, which is one id or a collection whose items are ids or sequences of ids."""
     is_text = isinstance(stop, str | bytes | Mapping) or hasattr(stop, "ids")
     if is_text or not isinstance(stop, Iterable) or getattr(stop, "ndim", 1) == 0:
         stop = () if stop is None else [stop]

@@ -1,10 +1,12 @@
-"""The part of the ledger that holds conversations with a language model.
+"""The records of conversations with a language model, as the ledger keeps them.
 
-The host has the tokens, and the worker merely a cache of them. So a conversation is a chain of
-replies, a fork is a second reference to its last link, and a new worker loses nothing but time.
+The ledger is the host's state machine. The host owns a conversation's tokens, and the worker has
+only a key-value cache computed from them, which a new worker can compute again. A conversation is a
+chain of `Link`s, one for each reply, and a fork is a second reference to the last link.
 
-A reply is sent once the one ahead of it has ended. It is cancelled once nobody wants it. Each event
-looks only at the replies next to the one that it concerns, however many are waiting.
+A reply is sent to the worker once the reply ahead of it has ended, and is cancelled once nobody
+wants it. An event looks only at a reply's neighbours, so it costs the same however many are
+waiting.
 """
 
 from array import array
@@ -34,27 +36,34 @@ class Link:
 
     def __init__(self, reply: ReplyState, previous: Link | None) -> None:
         self.reply, self.previous = reply, previous
-        """It goes once the reply has been sent, and so has the tokens before it."""
+        """`previous` is cleared when the reply is sent, since it then has the earlier tokens."""
 
 
 class ReplyState(JobState):
-    """A chat's subclass has messages in `prompt` and `before`, and code points in `tokens`."""
+    """The record of one reply, which the ledger treats as a job.
+
+    `before` is the conversation so far, `prompt` is what the caller adds, and `tokens` is the
+    model's answer. In a chat's subclass the first two hold messages, and `tokens` holds Unicode
+    code points.
+    """
 
     link: Link | None = None
-    """Until it is sent."""
+    """The reply's place in its conversation, kept until the reply is sent or ends."""
     ahead: ReplyState | None = None
-    """The reply that it waits for."""
+    """The unfinished reply that this one must wait for."""
     inherits: Sequence[ReplyState] = ()
-    """Another conversation's replies that were in progress when this one's was forked from it.
+    """The parent conversation's replies that were in progress when this conversation was forked.
 
-    Nobody here would know that one of those was cancelled, so that fails this reply.
+    If one of those does not finish, this reply fails. The fork's owner would otherwise not know
+    that part of the conversation is missing.
     """
     given = 0
     """How many tokens the caller has had."""
     is_edit = False
-    """It replaces the conversation with its prompt, and has the worker read that ahead of time.
+    """Whether the prompt replaces the whole conversation, as for `rewind`.
 
-    The new conversation stands however the reading ends, so the replies behind it do not fail.
+    The worker only reads such a prompt, to have its cache ready. The edit stands even if that
+    reading fails, so the replies behind it do not fail.
     """
 
     def __init__(
@@ -72,15 +81,15 @@ class ReplyState(JobState):
         self.prompt, self.sampling, self.limit = prompt, sampling, limit
         self.before, self.tokens = prompt[:0], array("i")
         self.in_progress: dict[ReplyState, None] = {}
-        """Its conversation's list of such replies, which it leaves when it ends."""
+        """The conversation's unfinished replies. This reply removes itself when it ends."""
         self.behind: dict[ReplyState, None] = {}
         """The replies that wait for it."""
         self.owners: set[ref[object]] = set()
-        """Its `Reply` and its `Generator`, until that is reset."""
+        """Weak references to the reply's handle and its conversation, until that is reset."""
         self.forks: set[ref[object]] = set()
-        """The generators that start where it ends."""
+        """Weak references to the forked conversations that go on from this reply."""
         self.changed = Signal()
-        """A token has come, or the end."""
+        """Set when a token arrives or the reply ends."""
         self.waiters.append(self.changed.set)
         self._doubtful_length = 0
 
@@ -95,7 +104,11 @@ class ReplyState(JobState):
 
     @property
     def length(self) -> int:
-        """Of what the caller is to have so far. A stop sequence is the conversation's alone."""
+        """How many of `tokens` the caller may see.
+
+        A stop sequence stays in the conversation but is hidden from the caller. So while the reply
+        runs, tokens that may be the start of one are held back.
+        """
         if self.is_cancelled:
             return self.given
         if self.phase >= WITHDRAWN:
@@ -103,12 +116,16 @@ class ReplyState(JobState):
         return len(self.tokens) - self._doubtful_length
 
     def hear(self, position: int, ids: bytes) -> None:
+        """Store tokens from the worker, replacing any from `position` on."""
         self.tokens[position:] = array("i", ids)
         self._doubtful_length = self.sampling.doubtful_length(self.tokens)
 
     @property
     def has_transcript(self) -> bool:
-        """A reply learns what came before it when it is sent."""
+        """Whether `transcript` is valid.
+
+        A reply learns what came before it only when it is sent.
+        """
         return self.is_edit or bool(self.number)
 
     def transcript(self) -> Any:
@@ -122,7 +139,10 @@ class ReplyState(JobState):
         return self.before
 
     def prepare(self) -> messages.Generate | None:
-        """What to ask of the worker; None if it is too early to say. Raises if it cannot be."""
+        """Give the request for the worker, or raise if the reply can never run.
+
+        Gives None while the model has yet to be read, or the reply ahead has yet to end.
+        """
         assert self.link is not None
         ahead = None if self.is_edit else self.ahead
         if ahead and ahead.phase >= WITHDRAWN and ahead.outcome == "failed" and not ahead.is_edit:
@@ -144,7 +164,7 @@ class ReplyState(JobState):
         return messages.Generate(self._request(decoder), follows, self.sampling)
 
     def unlink(self) -> None:
-        """Once it has been sent or has ended, let go of what came before."""
+        """Drop the references to earlier replies, once this one has been sent or has ended."""
         if self.link and self.number:
             self.link.previous = None
         if self.ahead:
@@ -152,7 +172,7 @@ class ReplyState(JobState):
         self.link, self.ahead, self.inherits = None, None, ()
 
     def leave(self) -> None:
-        """Once it has ended, let go of everyone."""
+        """Drop the references to other replies and to owners, once this reply has ended."""
         self.unlink()
         self.in_progress.pop(self, None)
         self.behind, self.owners, self.forks = {}, set(), set()
@@ -200,21 +220,29 @@ class ReplyState(JobState):
 
 
 def _lost_behind(other: ReplyState, remedy: str = "") -> StateLostError:
-    """In a long line of failures, each names the first one's cause once."""
+    """Make the error for a reply that cannot run because `other` did not finish.
+
+    If `other` failed for that reason too, its message is reused, so that messages do not grow along
+    a chain of failures.
+    """
     if type(other.value) is StateLostError:
         return StateLostError(str(other.value).removesuffix(remedy) + remedy)
     return StateLostError(f"a reply before this one did not finish: {other.value}{remedy}")
 
 
 def last_of(link: Link | None) -> Link | None:
-    """Pass over the replies that ended before they were sent."""
+    """Give the last link that counts, passing over replies that ended before they were sent."""
     while link and link.reply.phase >= WITHDRAWN and not link.reply.has_transcript:
         link = link.previous
     return link
 
 
 def decoder_of(model: ModelState, given: Collection[str]) -> Decoder | None:
-    """None until the model has been read. `given` names the inputs that the caller supplies."""
+    """Give the model's `Decoder`, or None until the model has been read.
+
+    `given` names the further inputs that the caller supplies. Raises if the model cannot generate,
+    or takes other inputs than those.
+    """
     label = model.load.label
     if isinstance(decoder := model.load.decoder, str):
         hint = "; load it without outputs=" * bool(model.load.outputs)

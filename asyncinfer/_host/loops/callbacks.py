@@ -1,4 +1,8 @@
-"""Running done-callbacks in order, on a thread that is replaced whenever one of them is slow."""
+"""Running the done-callbacks of jobs.
+
+One thread runs them in order. If a callback takes longer than `PATIENCE_MS`, a new thread takes
+over the queue, so that the slow callback does not hold up the rest.
+"""
 
 import math
 import queue
@@ -13,11 +17,14 @@ PATIENCE_MS = 20.0
 _MOST_THREADS = 32
 
 Once = list[Callable[[], object]]
-"""Holds a callback until it is called, so that posting it twice does no harm."""
+"""A list of one callback, which is removed when it is called. So posting it twice does no harm."""
 
 
 class Callbacks:
-    """Any thread may `post`. The rest is for the supervisor."""
+    """The queue of callbacks and its threads.
+
+    Any thread may `post`; the supervisor does the rest.
+    """
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[Once | None] = queue.SimpleQueue()

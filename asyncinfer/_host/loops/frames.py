@@ -1,4 +1,8 @@
-"""A runtime's frame marks, and the coroutines that they advance."""
+"""A runtime's frame marks, which tell the worker when each frame begins and ends.
+
+A mark writes the time to shared memory. It also gives the coroutines from `Runtime.spawn` a turn to
+run, through the `Guest` that holds them.
+"""
 
 import threading
 from collections.abc import Awaitable, Callable
@@ -13,7 +17,7 @@ from .signals import current_task
 
 
 class Frames:
-    """As a context manager, it marks one frame."""
+    """The frame marks of one runtime. `Runtime.frame` gives this object as a context manager."""
 
     def __init__(self, connection: Connection, step_budget_ms: float) -> None:
         self.guest: Guest | None = None

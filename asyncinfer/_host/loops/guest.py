@@ -1,4 +1,9 @@
-"""Coroutines inside a loop that the user does not own: trio as a guest of the frame marks."""
+"""Running the coroutines from `Runtime.spawn` inside a frame loop that is not an event loop.
+
+This uses trio's guest mode, in which trio hands over its work as short callbacks, here called
+ticks. Each frame mark runs ticks until there are none or its time budget is spent. If the
+application already runs trio on this thread, the coroutines join that run instead.
+"""
 
 import inspect
 import signal
@@ -49,7 +54,7 @@ class Spawned:
         return self._value
 
     def cancel(self) -> None:
-        """Cancel it, which it learns at the next frame mark."""
+        """Ask the coroutine to stop. It sees the cancellation at the next frame mark."""
         self._is_cancelled = True
         if self._scope and not self._ended:
             self._scope.cancel()
@@ -64,8 +69,11 @@ class _GuestRun:
         self.stop = trio.Event()
         self.has_ended = False
         self.spinning = 0
-        """Tasks that wait for an end mark. They stay runnable, or trio would go to sleep on a
-        thread of its own, and could not be woken within that mark."""
+        """How many tasks are waiting for an end mark.
+
+        They yield in a loop to stay runnable. Otherwise trio would go to sleep on a thread of its
+        own, and could not be woken in time to resume them within that mark.
+        """
         interrupt = signal.getsignal(signal.SIGINT)
         trio.lowlevel.start_guest_run(
             self.stop.wait,
@@ -74,7 +82,7 @@ class _GuestRun:
             host_uses_signal_set_wakeup_fd=True,
         )
         if signal.getsignal(signal.SIGINT) is not interrupt:
-            signal.signal(signal.SIGINT, interrupt)  # Ctrl-C stays the host's.
+            signal.signal(signal.SIGINT, interrupt)  # Leave Ctrl-C to the application, not to trio.
 
     def _end(self, outcome: Any) -> None:
         self.has_ended = True
@@ -99,10 +107,12 @@ class Guest:
 
     @property
     def is_here(self) -> bool:
+        """Whether the calling thread is the one on which the coroutines run."""
         return threading.get_ident() == self._thread
 
     @property
     def is_inside(self) -> bool:
+        """Whether the caller is one of this runtime's spawned coroutines."""
         return _current.get() is self
 
     def spawn(self, function: Callable[..., Awaitable[Any]], arguments: tuple[Any, ...]) -> Spawned:
@@ -131,7 +141,8 @@ class Guest:
             lambda: self._trio.lowlevel.spawn_system_task(spawned, name=function)
         )
         self._start(wait=False)
-        needs_marks = self._run or not self._trio  # The host's own trio would advance it.
+        # If the application runs trio itself, the coroutine advances without frame marks.
+        needs_marks = self._run or not self._trio
         if needs_marks and not self._was_advanced and self._reminder is None:
             self._reminder = threading.Timer(_NEGLECT_S, self._remind)
             self._reminder.daemon = True
@@ -139,7 +150,10 @@ class Guest:
         return task
 
     def step(self, budget_ms: float, *, ends_frame: bool) -> None:
-        """Run coroutines until all wait or the budget is spent, then raise what one has raised."""
+        """Run coroutines until all are waiting or the budget is spent.
+
+        If a coroutine has failed, raise its error.
+        """
         if self.is_here:
             if not self._was_advanced:
                 self._stop_reminder()
@@ -162,7 +176,11 @@ class Guest:
         await self.at_end_mark(lambda: None)
 
     async def at_end_mark[T](self, work: Callable[[], T]) -> T:
-        """`work` is done within the mark even under the host's own trio, where the task is not."""
+        """Call `work` within the next end mark, and give its result.
+
+        The mark itself makes the call. That matters if the application runs trio itself, because
+        the task then resumes only after the mark.
+        """
 
         def call() -> None:
             try:
@@ -194,7 +212,10 @@ class Guest:
         return self.has_frames and not self._is_drawn
 
     def close(self) -> bool:
-        """Cancel the coroutines and let them clean up. Says False if called from one of them."""
+        """Cancel the coroutines and let them clean up.
+
+        Gives False if called from one of them, since they cannot then be run to their end.
+        """
         is_neglected = self._stop_reminder() and bool(self._tasks)
         for task in list(self._tasks):
             task.cancel()
@@ -242,7 +263,10 @@ class Guest:
         while run.ticks and (is_first or now_ms() < until_ms) and quiet_ticks < 2:
             run.ticks.popleft()()
             is_first = False
-            if run.spinning:  # News that one tick fetches makes a task runnable in the next.
+            # Tasks that wait for an end mark never let the ticks run out, so stop when no other
+            # task is runnable. Wait for two such ticks, because a wake-up that one tick fetches
+            # makes its task runnable only in the next.
+            if run.spinning:
                 runnable = self._trio.lowlevel.current_statistics().tasks_runnable
                 quiet_ticks = quiet_ticks + 1 if runnable <= run.spinning else 0
 

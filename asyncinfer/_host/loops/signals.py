@@ -1,4 +1,8 @@
-"""Waiting under trio, under asyncio and in a thread or greenlet. No library is imported here."""
+"""`Signal`, a flag that can be waited for under trio, under asyncio, or in a thread or greenlet.
+
+`Loop` hides the differences between trio and asyncio. This file imports neither, and looks in
+`sys.modules` for the one that the application uses.
+"""
 
 import functools
 import queue
@@ -42,7 +46,8 @@ class Signal:
 
 def current_task() -> Any:
     """The trio or asyncio task that is running, if any."""
-    # Every frame asks. trio is slow to say no, but it sets these hooks wherever it runs.
+    # This runs in every frame, and trio is slow to say that it is not running. But trio sets the
+    # async generator hooks wherever it runs, so check those first.
     if sys.get_asyncgen_hooks()[0] and (lowlevel := _trio_if_in_a_task()):
         return lowlevel.current_task()
     if (asyncio := sys.modules.get("asyncio")) and (loop := asyncio._get_running_loop()):
@@ -65,17 +70,21 @@ def current_loop() -> Loop:
 
 
 def _trio_if_in_a_task() -> Any:
-    """Gives `trio.lowlevel`. Another thread may be half way through importing that."""
+    """Give `trio.lowlevel` if the caller is in a trio task, and otherwise None.
+
+    Another thread may be half way through importing trio, so `in_trio_task` may not exist yet.
+    """
     lowlevel = sys.modules.get("trio.lowlevel")
     return lowlevel if getattr(lowlevel, "in_trio_task", bool)() else None
 
 
 def block_until(signal: Signal, timeout_s: float | None) -> bool:
+    """Block until the signal wakes this thread. Gives False if the time runs out first."""
     wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
     wake = functools.partial(wakeups.put, None)
     if (hub := greenlets.hub_behind("queue")) is not None:
-        # gevent's queue cannot be woken from another real thread, as its hub can. A hub that has
-        # no timer running would take this wait for a deadlock.
+        # Another real thread cannot wake gevent's queue, so the wake-up goes through gevent's hub.
+        # The wait always gets a timeout, since a hub with no timer would take it for a deadlock.
         wake = functools.partial(hub.loop.run_callback_threadsafe, wake)
         timeout_s = _CENTURY_S if timeout_s is None else timeout_s
     try:
@@ -92,6 +101,8 @@ _latest = threading.local()
 
 
 class Loop:
+    """The few operations that the runtime needs from a trio or asyncio event loop."""
+
     library: str
 
     def __init__(self, native: Any) -> None:
@@ -106,11 +117,15 @@ class Loop:
         await sys.modules[self.library].sleep(seconds)
 
     def soon(self, callback: Callable[[], object]) -> None:
-        """From the loop's own thread, have it call back once the tasks now runnable have run."""
+        """Call `callback` after the tasks that are runnable now. Call this on the loop's thread."""
         raise NotImplementedError
 
     def watch(self, sock: socket.socket, on_readable: Callable[[], bool], backlog: Sized) -> bool:
-        """If this loop can, call back while `sock` or `backlog` has data, until told False."""
+        """Have the loop call `on_readable` whenever `sock` or `backlog` has data.
+
+        The calls stop when `on_readable` gives False. This method gives False if the loop cannot
+        watch sockets.
+        """
         raise NotImplementedError
 
 
@@ -169,7 +184,7 @@ class _Trio(Loop):
                     else:
                         await self._trio.lowlevel.wait_readable(own)
 
-        own = sock.dup()  # So that no other thread can close it under the loop.
+        own = sock.dup()  # Use a duplicate, so that no other thread can close it under the loop.
         self._trio.lowlevel.spawn_system_task(watch_worker)
         return True
 

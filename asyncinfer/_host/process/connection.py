@@ -1,7 +1,12 @@
-"""The ledger's lock and the worker's socket: every event goes through `apply`.
+"""The host's link to the worker: the socket, and the lock around the ledger.
 
-The lock is never held across a wait or a large copy. Answers are read by the supervisor's thread,
-or by an event loop that is waiting for all of them, which saves each a hop between threads.
+The ledger is the state machine that records every model, stream and job. A call to one of its
+methods is an event, and goes through `Connection.apply`, which then sends the messages and wakes
+the waiters. The lock is never held across a wait or a large copy.
+
+The supervisor thread normally reads the worker's answers. But an event loop that awaits a job may
+read the socket itself, which saves a hop between threads. Such a job is called watched. While every
+sent job is watched, the supervisor leaves the reading to the loop.
 """
 
 import functools
@@ -33,7 +38,9 @@ if TYPE_CHECKING:
 
 
 _LEASE_MS = 100.0
-_ANSWERS_PER_TURN = 24  # So that a large batch of them holds up neither a loop nor the lock.
+"""How long after a watched job is submitted the supervisor may leave the reading to its loop."""
+# Read only this many messages at a time, so that a burst holds up neither a loop nor the lock.
+_ANSWERS_PER_TURN = 24
 
 
 class Connection:
@@ -55,7 +62,7 @@ class Connection:
         """Wakes the supervisor."""
         self.callbacks = Callbacks()
         self.tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        """For the maintenance thread, which None only wakes. Finalisers may put to it."""
+        """Work for the maintenance thread. None only wakes it. Finalisers may safely put here."""
         self.frame: int | None = None
         self.drawer: tuple[int, Any] | None = None
         """The thread and task that last began a frame."""
@@ -63,7 +70,7 @@ class Connection:
         self.is_flushed = self.is_supervised = True
         self.is_forked = False
         self.lock = RealLock()
-        self._is_applying = self._is_torn = self._flush_is_due = False
+        self._is_applying = self._needs_repair = self._flush_is_due = False
         self._deferred: deque[tuple[Any, ...]] = deque()
         self._questions: dict[int, Future[bool]] | None = {}
 
@@ -76,10 +83,10 @@ class Connection:
         return self.drawer is not None and self.drawer[0] == threading.get_ident()
 
     def apply[T](self, event: Callable[..., T], *arguments: Any) -> T:
-        """Call one of the ledger's methods, then send and wake what it asks for.
+        """Call one of the ledger's methods under the lock, then send messages and wake waiters.
 
-        A signal's handler or a finaliser may call this in the middle of another event. Its own
-        then follows that one, and gives None.
+        A signal handler or a finaliser may call this in the middle of another event on the same
+        thread. The nested event is then run after the outer one, and the nested call gives None.
         """
         with self.lock:
             if self._is_applying:
@@ -87,9 +94,9 @@ class Connection:
                 return cast(T, None)
             try:
                 self._is_applying = True
-                if self._is_torn:
+                if self._needs_repair:
                     self.ledger.repair()
-                self._is_torn = True
+                self._needs_repair = True
                 try:
                     result = event(*arguments)
                 except Error:
@@ -98,8 +105,10 @@ class Connection:
                 self._conclude()
             finally:
                 self._is_applying = False
-                if self._is_torn or self._deferred:
-                    self.bell.ring()  # The supervisor's next event sees to it, if no other does.
+                if self._needs_repair or self._deferred:
+                    # The next event repairs the ledger and runs the deferred ones. Wake the
+                    # supervisor, so that there is sure to be a next event.
+                    self.bell.ring()
             while self._deferred:
                 with suppress(Error):
                     self.apply(*self._deferred.popleft())
@@ -107,7 +116,10 @@ class Connection:
 
     @property
     def is_held_here(self) -> bool:
-        """Whether this thread has broken into an event, so that no other can get on."""
+        """Whether this thread is in the middle of an event, as a signal handler may be.
+
+        If so it holds the lock, and must not wait for a thread that needs the lock.
+        """
         with self.lock:
             return self._is_applying
 
@@ -115,19 +127,22 @@ class Connection:
         self.apply(self.ledger.post, message)
 
     def new_hold(self) -> Hold:
+        """Make the record of one job's outputs that are to stay in the worker."""
         return Hold(self.ledger.next_number(), self.arena)
 
     def claim(self, hold: Hold, name: str | None) -> Claim:
+        """Make a claim: a reference that keeps one output of `hold` alive in the worker."""
         review = functools.partial(self.apply, self.ledger.review)
         return self.ledger.watches.claim(hold, name, functools.partial(self.tasks.put, review))
 
     def submit_and_watch(self, job: JobState, loop: Loop) -> None:
-        """For a task that is about to await the job."""
+        """Submit a job that a task will await. If possible, its loop will read the answer."""
         self.apply(self._submit_and_watch, job, loop)
         if self.drawer:
             self.before_waiting(job, blocking=False)
 
     def before_waiting(self, job: JobState, *, blocking: bool) -> None:
+        """If this wait stops the drawing, tell the worker that it has no frames to protect."""
         if self.is_forked and job.phase < WITHDRAWN:
             self.ledger.check()
         thread, task = self.drawer or (None, None)
@@ -136,14 +151,17 @@ class Connection:
             self.tell(messages.Hurry(job.number))
 
     def after_waiting(self, job: JobState) -> None:
-        """However a wait ended, frames count again."""
+        """Undo `before_waiting`. Call this however the wait ended."""
         if job.hurried_ms:
             self.long_calls.append((job.hurried_ms, now_ms()))
             job.hurried_ms = 0.0
             self.tell(messages.Hurry(None))
 
     def ask(self, kind: Callable[..., tuple[Any, ...]], *fields: Any) -> Future[bool]:
-        """Send a numbered message. The answer is the worker's `Replied`; False if it has gone."""
+        """Send the worker a numbered question, and give a future for its answer.
+
+        The future's result says whether the worker succeeded. It is False if the worker has gone.
+        """
         from concurrent.futures import Future  # Slow to import, and only asyncinfer.gl asks.
 
         question: Future[bool] = Future()
@@ -156,13 +174,17 @@ class Connection:
         return question
 
     def read(self) -> bool:
-        """Act on some of what the worker has said, and say whether it is still there."""
+        """Handle a few of the worker's messages. Gives False once the worker has hung up."""
         return self.apply(self._read)
 
     # The supervisor calls these.
 
     def connect(self, config: messages.Configure, loss: Error | None = None) -> socket.socket:
-        """Start a conversation that can be written to at once. Gives the worker's end."""
+        """Make the socket pair for a new worker, and give the worker's end.
+
+        Messages can be sent at once, before the worker has started. `loss` is the error that ended
+        the previous worker, if there was one.
+        """
         ours, theirs = system.socket_pair()
 
         def replace() -> None:
@@ -175,18 +197,18 @@ class Connection:
             self.channel = Channel(ours, self.arena, self.ledger.outbox)
             self._released: deque[messages.Block] = deque()
             self._watcher: Loop | None = None
-            self._lent_ms, self._flush_is_due = -_LEASE_MS, False
+            self._last_watched_ms, self._flush_is_due = -_LEASE_MS, False
 
         self.apply(replace)
         return theirs
 
     def supervise(self) -> bool:
-        """Send what is due, and say whether the supervisor is the one to read."""
+        """Send any queued messages, and say whether the supervisor should read the socket."""
 
         def decide() -> bool:
             self._flush_is_due = False
-            is_lent = not self.ledger.unwatched and now_ms() - self._lent_ms < _LEASE_MS
-            self.is_supervised = not is_lent
+            loop_reads = not self.ledger.unwatched and now_ms() - self._last_watched_ms < _LEASE_MS
+            self.is_supervised = not loop_reads
             return self.is_supervised
 
         return self.apply(decide)
@@ -199,9 +221,9 @@ class Connection:
         self.arena.close()
 
     def disown(self) -> None:
-        """In a forked child."""
-        self.lock = RealLock()  # Its holder may not exist here.
-        self._is_applying = self._is_torn = False
+        """Make this connection refuse all work. A forked child calls this on its inherited copy."""
+        self.lock = RealLock()  # The thread that held the old lock may not exist in the child.
+        self._is_applying = self._needs_repair = False
         self.is_forked, self._questions = True, None
         self.ledger.error = UsageError(
             "this runtime belongs to the process that forked this one; make a new Runtime here. "
@@ -209,6 +231,7 @@ class Connection:
         )
 
     def _conclude(self) -> None:
+        """Finish an event: send its messages, wake its waiters and queue its done-callbacks."""
         ledger = self.ledger
         ledger.review()
         if ledger.error:
@@ -228,7 +251,7 @@ class Connection:
             ledger.has_backlog = False
         if ledger.unwatched and not self.is_supervised:
             self.bell.ring()
-        self._is_torn = False
+        self._needs_repair = False
 
     def _flush(self) -> None:
         if released := self._released:
@@ -240,17 +263,19 @@ class Connection:
     def _submit_and_watch(self, job: JobState, loop: Loop) -> None:
         ledger = self.ledger
         if self.frame is None and job.inputs.feeds is not None and self._is_watching(loop):
-            job.is_watched, self._lent_ms = True, job.copied_ms
-            # Behind other jobs there is no rush, and a burst of requests can share one write.
+            job.is_watched, self._last_watched_ms = True, job.copied_ms
+            # The worker is busy with other jobs, so this one need not be sent at once. Put off the
+            # write until the loop's other tasks have run, so that a burst of jobs shares one write.
             if ledger.sent and not ledger.unwatched and not self._flush_is_due:
-                loop.soon(functools.partial(self.apply, self._stop_gathering))
+                loop.soon(functools.partial(self.apply, self._allow_flush))
                 self._flush_is_due = True
         ledger.submit(job, True)
 
-    def _stop_gathering(self) -> None:
+    def _allow_flush(self) -> None:
         self._flush_is_due = False
 
     def _is_watching(self, loop: Loop) -> bool:
+        """Whether `loop` reads the socket. If the worker has no jobs, first try to set that up."""
         if self._watcher is not loop and not self.ledger.sent and not self.ledger.error:
             channel = self.channel
 
@@ -267,11 +292,12 @@ class Connection:
             if not mail:
                 channel.read()
         except EOFError:
-            self._lent_ms = -_LEASE_MS
+            self._last_watched_ms = -_LEASE_MS
             self.bell.ring()
             return False
         for _ in range(min(_ANSWERS_PER_TURN, len(mail))):
-            message = mail[0]  # It stays there until it has been dealt with.
+            # Remove the message only once it is handled, so that Ctrl-C cannot lose it.
+            message = mail[0]
             if type(message) is messages.Ended:
                 if self._is_put_off(message):
                     self.tasks.put(functools.partial(self._decode, message, channel))
@@ -285,7 +311,11 @@ class Connection:
         return True
 
     def _is_put_off(self, message: messages.Ended) -> bool:
-        """A bulky answer is left to the maintenance thread, and its stream's others stay behind."""
+        """Whether to leave this answer to the maintenance thread to unpack.
+
+        That is so for a bulky answer, and for the answers behind it in the same stream, which must
+        stay in order.
+        """
         sent = self.ledger.sent
         stream = job.stream if (job := sent.get(message.job)) else None
         is_put_off = results.is_bulky(message) or (stream is not None and stream.put_off in sent)
@@ -303,11 +333,16 @@ class Connection:
             if job.phase is SENT and job.model.gives_array and not (message.error or job.hold):
                 (value,) = value.values()
             self.ledger.answered(message, value, now_ms())
-            # Last, since an answer that is dealt with twice must not be given back twice.
+            # This comes last because an interrupted answer is handled again, and its memory must
+            # not be given back to the worker twice.
             if borrowed:
                 results.give_back_later(borrowed, self._released.append)
 
     def _abandon_questions(self, following: dict[int, Future[bool]] | None) -> None:
+        """Answer every open question with False.
+
+        If `following` is None, later ones get False too.
+        """
         questions, self._questions = self._questions or {}, following
         for question in questions.values():
             self.tasks.put(functools.partial(question.set_result, False))

@@ -16,7 +16,11 @@ _open: set[Lifetime] = set()
 
 
 class KeepAlive:
-    """Held by a runtime, its models, its streams and its pending jobs, and by nothing else."""
+    """A token whose collection shows that nobody can use the runtime any more.
+
+    The `Runtime`, the handles made from it and its pending jobs refer to the token. The runtime's
+    own threads must not, or a dropped runtime would never be closed.
+    """
 
 
 class Lifetime:
@@ -38,6 +42,7 @@ class Lifetime:
         await current_loop().until(self._supervisor.ended)
 
     def disown(self) -> None:
+        """In a forked child, let go of the runtime without disturbing the parent's worker."""
         self._finaliser.detach()
         self._frames.guest = None
         self._connection.disown()
@@ -55,11 +60,17 @@ class Lifetime:
         connection.apply(connection.ledger.shut, ClosedError("the runtime is closed"))
         connection.bell.ring()
         self._finaliser.detach()
-        if self._frames.guest is None:  # Only its own thread can end one.
+        # Only the thread that spawned coroutines can end them. While some remain, stay in `_open`,
+        # so that closing is tried again at exit.
+        if self._frames.guest is None:
             self._supervisor.ended.subscribe(lambda: _open.discard(self))
 
     def _on_dropped(self) -> None:
-        """This may be in the middle of anything, on any thread."""
+        """Close a runtime that was dropped while open.
+
+        The garbage collector may call this on any thread, in the middle of any code. So the closing
+        itself is left to the maintenance thread.
+        """
         if self._connection.ledger.error:
             _open.discard(self)
             return
@@ -74,10 +85,11 @@ def _close_all() -> None:
 
 
 def check_no_fork_is_coming() -> None:
-    """uWSGI forks behind Python's back, so `_disown_all` would not run.
+    """Raise if uWSGI is about to fork this process.
 
-    Its children would then write to each other's memory, or hang for good if one of the runtime's
-    threads held the GIL at that moment.
+    uWSGI forks without running Python's fork hooks, so `_disown_all` would not run. Its children
+    would then write to each other's memory, or hang for good if one of the runtime's threads held
+    the GIL at that moment.
     """
     uwsgi = sys.modules.get("uwsgi")
     if uwsgi is None or not hasattr(uwsgi, "worker_id") or uwsgi.worker_id():

@@ -1,4 +1,9 @@
-"""The thread for slow work that is nobody's call: files, early inputs, bulky results and pages."""
+"""The maintenance thread, which does the slow work that no caller should have to wait for.
+
+It writes models that were given as bytes to files, converts inputs that came before their model was
+read, unpacks bulky results, and prepares and frees pages of shared memory. It also runs the tasks
+that finalisers queue, since a finaliser may interrupt any code.
+"""
 
 import math
 import os
@@ -30,7 +35,7 @@ class Maintenance:
             self._thread.start()
 
     def finish(self) -> None:
-        """Wait for the tasks that it has been given."""
+        """Run the tasks that are already queued, and wait for the thread to end."""
         self.start()
         self._connection.tasks.put(lambda: setattr(self, "_is_over", True))
         self._thread.join()
@@ -41,7 +46,8 @@ class Maintenance:
             try:
                 self._step()
             except BaseException as error:
-                # Memory ran out, say, or Ctrl-C struck a greenlet. Jobs must not wait for ever.
+                # Memory may have run out, or Ctrl-C may have been raised here if this thread is a
+                # greenlet. Shut the runtime, or its jobs would wait for ever.
                 connection.apply(
                     self._ledger.shut, WorkerError(f"the host's runtime failed: {error!r}")
                 )
@@ -82,6 +88,7 @@ class Maintenance:
                 os.remove(model.load.path)
 
     def _convert_backlog(self, model: ModelState) -> None:
+        """Check and convert the example and the jobs that came before the model was read."""
         apply, ledger, arena = self._connection.apply, self._ledger, self._connection.arena
         if model.signature is None or not model.has_unchecked:
             return
@@ -110,6 +117,7 @@ class Maintenance:
                     )
 
     def _converter_for(self, job: JobState, plain: Converter) -> Converter:
+        """Give the converter for a job's inputs. For a stream, convert its initial state first."""
         if job.stream is None:
             return plain
         pushed, of_state = converters_of(job.stream, self._connection.arena)

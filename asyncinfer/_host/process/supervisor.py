@@ -1,4 +1,8 @@
-"""The thread that starts the worker, listens to it, replaces it and ends it."""
+"""The supervisor: a thread that starts the worker process, reads its messages and ends it.
+
+When the worker dies or stops its heartbeat, the supervisor starts another, up to `max_restarts`
+times a minute. It also starts the threads that run done-callbacks.
+"""
 
 import os
 import selectors
@@ -24,7 +28,9 @@ from .maintenance import Maintenance
 _BUSY_TICK_S, _IDLE_TICK_S = 0.05, 0.5
 _CALLBACK_TICK_S = PATIENCE_MS / 4000
 _GRACE_S, _CLOSE_S = 0.5, 5.0
-_START_PATIENCE = 6  # Importing ORT from a cold disk, or loading CUDA, comes before any heartbeat.
+# Until its first heartbeat, a worker gets this many times `hang_timeout_s`. It must first import
+# ORT, perhaps from a cold disk, and may have to load CUDA.
+_START_PATIENCE = 6
 
 
 class Supervisor:
@@ -39,20 +45,20 @@ class Supervisor:
         self._max_restarts, self._hang_timeout_s = max_restarts, config.hang_timeout_s
         self._deaths: deque[float] = deque()
         self._maintenance = Maintenance(connection)
-        self._theirs = connection.connect(config)
+        self._worker_socket = connection.connect(config)
         self._thread = threading.Thread(target=self._run, name="asyncinfer supervisor", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
     def wait(self) -> None:
-        """Until the worker has gone."""
+        """Block until the worker has gone, for a few seconds at most."""
         if block_until(self.ended, _CLOSE_S) and self._connection.callbacks.is_idle:
             self._thread.join(_GRACE_S)
 
     def discard(self) -> None:
         """Close the sockets of a supervisor that does not run in this process."""
-        self._theirs.close()
+        self._worker_socket.close()
         self._connection.channel.socket.close()
         self._connection.bell.close()
         self._connection.callbacks.discard()
@@ -65,10 +71,12 @@ class Supervisor:
         try:
             while not ledger.error:
                 with tempfile.TemporaryFile() as log:
-                    cause = self._live(log)
+                    cause = self._run_worker(log)
                     if not ledger.error:
                         self._recover(f"the worker process {cause}{_last_words(log)}")
-        except BaseException as error:  # Ctrl-C may strike a greenlet. Jobs must not wait for ever.
+        # If this thread is a greenlet, Ctrl-C may be raised here too. Shut the runtime whatever the
+        # error, or its jobs would wait for ever.
+        except BaseException as error:
             why = str(error) if isinstance(error, Error) else repr(error)
             connection.apply(ledger.shut, WorkerError(f"the worker process cannot be run: {why}"))
         finally:
@@ -78,7 +86,7 @@ class Supervisor:
 
     def _clear_up(self) -> None:
         connection, callbacks = self._connection, self._connection.callbacks
-        self._theirs.close()
+        self._worker_socket.close()
         connection.close()
         self._maintenance.finish()
         connection.bell.close()
@@ -91,14 +99,16 @@ class Supervisor:
             time.sleep(_CALLBACK_TICK_S)
         callbacks.close()
 
-    def _live(self, log: IO[bytes]) -> str:
-        """See one worker through its life, and say how that ended."""
-        child = children.start("asyncinfer._worker", self._theirs, log)
+    def _run_worker(self, log: IO[bytes]) -> str:
+        """Start one worker, serve it until it ends, and give words for how it ended."""
+        child = children.start("asyncinfer._worker", self._worker_socket, log)
         self.pid, hung = child.pid, False
         try:
-            threads.never_preempt(child.pid)  # A greenlet has no such setting to hand down.
-            self._maintenance.start()  # Only now is there a worker to remove the files it writes.
-            hung = self._attend(child)
+            # The worker inherits this setting from a real thread, but not from a greenlet.
+            threads.never_preempt(child.pid)
+            # Start this only now, because the worker removes the files that it writes.
+            self._maintenance.start()
+            hung = self._serve(child)
         finally:
             if self._connection.is_forked:
                 greenlets.halt()
@@ -118,8 +128,11 @@ class Supervisor:
         child.wait()
         self.pid = None
 
-    def _attend(self, child: subprocess.Popen[bytes]) -> bool:
-        """Serve the connection until it ends, and say whether that was for a hang."""
+    def _serve(self, child: subprocess.Popen[bytes]) -> bool:
+        """Serve the connection until the worker or the runtime ends.
+
+        Gives True for a hung worker.
+        """
         connection = self._connection
         channel, bell, cells = connection.channel, connection.bell, connection.counters.cells
         first_beat = beat = cells[counters.HEARTBEAT]
@@ -129,10 +142,11 @@ class Supervisor:
             selector.register(bell.socket, selectors.EVENT_READ)
             while not self._ledger.error:
                 reads = connection.supervise()
-                # It must not interrupt a frame. Otherwise answers should not wait for a core.
+                # While frames are being drawn, this thread must not pre-empt the render thread.
+                # Without frames it may pre-empt others, so that answers do not wait for a core.
                 began_ms = connection.counters.latest_frame()[0]
                 has_changed = has_frames != (has_frames := now_ms() - began_ms < STOPPED_MS)
-                if has_changed and threading.get_native_id() != os.getpid():  # Not as a greenlet.
+                if has_changed and threading.get_native_id() != os.getpid():  # A real thread only.
                     threads.set_preempting(not has_frames)
                 if connection.arena.is_short:
                     connection.tasks.put(None)
@@ -152,19 +166,22 @@ class Supervisor:
                     break
                 if (passed_s := time.monotonic() - checked_s) >= _IDLE_TICK_S / 2:
                     checked_s += passed_s
-                    # A long step means that this process was suspended too, with the machine.
+                    # A long pass of this loop means that this process was suspended too, as when
+                    # the machine sleeps. The worker is not to blame, so count only a little of it.
                     silent_s += min(passed_s, 2 * _IDLE_TICK_S)
                     if cells[counters.HEARTBEAT] != beat:
                         beat, silent_s = cells[counters.HEARTBEAT], 0.0
-                    elif child.poll() is not None:  # Another process may hold its socket open.
-                        self._hear_the_rest()
+                    # The worker has died, but another process may hold its socket open.
+                    elif child.poll() is not None:
+                        self._read_last_messages()
                         break
                     patience = _START_PATIENCE if beat == first_beat else 1
                     if silent_s > self._hang_timeout_s * patience:
                         return True
         return False
 
-    def _hear_the_rest(self) -> None:
+    def _read_last_messages(self) -> None:
+        """Handle the messages that the worker sent before it died."""
         connection = self._connection
         with selectors.DefaultSelector() as selector:
             selector.register(connection.channel.socket, selectors.EVENT_READ)
@@ -172,6 +189,7 @@ class Supervisor:
                 pass
 
     def _recover(self, cause: str) -> None:
+        """Prepare the connection for a new worker, or shut the runtime if too many have died."""
         connection, now_s = self._connection, time.monotonic()
         self._deaths.append(now_s)
         while now_s - self._deaths[0] > RESTART_WINDOW_S:
@@ -181,8 +199,10 @@ class Supervisor:
             error = WorkerError(f"{cause}, and is not restarted again ({limit})")
             connection.apply(self._ledger.shut, error)
         else:
-            with connection.lock:  # Whoever sees a job fail sees the restart too.
-                self._theirs = connection.connect(self._config, WorkerError(cause))
+            # Hold the lock throughout, so that whoever sees a job fail also finds the restart
+            # counted in `statistics()`.
+            with connection.lock:
+                self._worker_socket = connection.connect(self._config, WorkerError(cause))
                 self.restarts += 1
 
 

@@ -1,4 +1,8 @@
-"""The host's state machine: events in, messages and wake-ups out, and no I/O.
+"""The ledger: the host's record of every model, stream and job, kept as a state machine.
+
+An event is a call to one of the ledger's methods, made through `Connection.apply`, which holds the
+lock. The ledger does no I/O. It only queues messages for the worker in `outbox` and signals in
+`wakeups`, and the connection sends and sets those after the event.
 
     a job       UNCHECKED ──> CHECKED ──> SENT ──> WITHDRAWN ──> ENDED
                     └────────────┴─────────┴─────────────────────^
@@ -6,9 +10,12 @@
     a stream    FRESH ──> BEGUN ──> RUNNING ──> LOST        A reset starts a FRESH epoch.
                   └─────────┴──────────┴─────────┴──> CLOSED
 
-Ctrl-C can cut any event short. So each takes effect in one assignment: of a job's phase, a
-stream's epoch, or an error. All else follows from those, and `repair` works it out again. The
-worker ignores a message that it has had before.
+An epoch is the life of a stream from one reset to the next. A hold stands for the outputs of a job
+that stay in the worker, and a claim is a reference that keeps one of those outputs alive.
+
+Ctrl-C can interrupt an event at any point. So each event takes effect in a single assignment, to a
+job's phase, a stream's epoch or an error. The rest of the state is derived from those, and `repair`
+derives it again. That may send a message twice, so the worker ignores one that it has had before.
 
 An event that is refused raises before it changes anything.
 """
@@ -59,7 +66,10 @@ from .states import (
 )
 
 _MOST_SENT = 16
-"""Of a stream that keeps the newest, while the worker is too busy to look."""
+"""How many jobs a stream that keeps the newest may have in the worker at once.
+
+They pile up only while the worker is too busy to read its messages and drop the replaced ones.
+"""
 _OUTCOMES: dict[type, Ending] = {
     JobDropped: "dropped",
     JobCancelled: "cancelled",
@@ -74,26 +84,32 @@ class Ledger:
         self.outbox: list[messages.Message] = []
         self.wakeups: deque[Signal] = deque()
         self.has_backlog = False
-        """There are inputs to convert, or a model to write to its file."""
+        """Whether the maintenance thread must be woken, to convert inputs or write a model file."""
         self.error: Error | None = None
         """Why the runtime takes no more work."""
         self.device: str | None = None
         self.unused_gpus: list[str] = []
         self.models: dict[int, ModelState] = {}
         self.sent: dict[int, JobState] = {}
+        """The jobs that the worker has been sent and has not answered, by number."""
         self.unwatched = 0
-        """How many of those no event loop is waiting for."""
+        """How many of the sent jobs are not watched, so that the supervisor must read answers.
+
+        A job is watched if the event loop that awaits it also reads the socket.
+        """
         self.limits = Limits(max_pending, max_pending_bytes, self.wakeups)
         self.counts: dict[Ending, int] = {"done": 0, "dropped": 0, "cancelled": 0, "failed": 0}
         self.next_number = count(1).__next__
         self._jobs: dict[JobState, None] = {}
+        """Every job that has not reached ENDED. The dict serves as an ordered set."""
         self.watches = Watches()
         self._to_review: deque[JobState] = deque()
         """Jobs that may have become ready to send, or unwanted."""
         self._recorder = recorder
 
     def check(self, model: ModelState | None = None, stream: StreamState | None = None) -> None:
-        if error := self._fate(model, stream.epoch if stream else None):
+        """Raise a copy of the error that has ended the runtime, the model or the stream, if any."""
+        if error := self._ending_error(model, stream.epoch if stream else None):
             raise type(error)(*error.args)
 
     def post(self, message: messages.Message) -> None:
@@ -102,6 +118,7 @@ class Ledger:
     # Jobs.
 
     def submit(self, job: JobState, has_had_its_turn: bool = False) -> None:
+        """Take a job that is in no stream. `has_had_its_turn` skips the limits on pending work."""
         self.check(job.model)
         if not has_had_its_turn:
             self.limits.check(job.inputs.nbytes)
@@ -110,7 +127,7 @@ class Ledger:
             self._offer(job)
 
     def end(self, job: JobState, error: Error) -> bool:
-        """Say whether the job was still pending."""
+        """End the job with `error`, and say whether it was still pending."""
         if job.phase >= WITHDRAWN or job not in self._jobs:
             return False
         self._withdraw(job, error)
@@ -125,12 +142,13 @@ class Ledger:
         return self.end(job, JobCancelled("the job was cancelled"))
 
     def on_end(self, job: JobState, callback: Any) -> bool:
-        """Say whether it is too late."""
+        """Add a done-callback. If the job has ended, give True, and the caller must call it."""
         if job.phase < WITHDRAWN:
             job.callbacks += ([callback],)
         return job.phase >= WITHDRAWN
 
     def answered(self, answer: messages.Ended, value: Any, at_ms: float) -> None:
+        """Take the worker's answer to a job. `value` is the unpacked result or the error."""
         job = self.sent[answer.job]
         if job.phase is SENT:
             job.answer, job.ended_ms = answer, at_ms
@@ -139,7 +157,10 @@ class Ledger:
             self._advance(job.stream)
 
     def unchecked(self, model: ModelState, converter: Converter) -> list[JobState]:
-        """The jobs to convert. Once there are none, callers convert their own."""
+        """Give the model's jobs whose inputs the maintenance thread has yet to convert.
+
+        Once there are none, the model gets its converter, and callers convert their own inputs.
+        """
         jobs = [job for job in self._jobs if job.phase is UNCHECKED and job.model is model]
         if not jobs:
             model.converter, model.has_unchecked = converter, False
@@ -155,7 +176,10 @@ class Ledger:
                 self._offer(job)
 
     def review(self) -> None:
-        """Call it after each event, to send jobs that waited for others and end unwanted ones."""
+        """Send the jobs that were waiting for others, and end the replies that nobody wants.
+
+        The connection calls this after each event. It also tells the worker of dropped claims.
+        """
         while self._to_review:
             job = self._to_review.popleft()
             if job.phase >= WITHDRAWN or job not in self._jobs:
@@ -176,7 +200,11 @@ class Ledger:
         stream.model.streams[stream] = None
 
     def push(self, job: JobState, initial: Inputs | None, taken_in: Epoch | None) -> None:
-        """`taken_in` is for an input that was taken earlier, which a later reset makes void."""
+        """Add a job to its stream. `initial` has the values that the stream's state starts with.
+
+        `taken_in` is the epoch in which the input was captured, if that was before this call. The
+        job is refused if the stream has been reset since.
+        """
         stream = job.stream
         assert stream is not None
         job.epoch = epoch = stream.epoch
@@ -199,7 +227,10 @@ class Ledger:
         self._advance(stream)
 
     def converted_initial(self, epoch: Epoch, initial: Inputs | None) -> None:
-        """With None, it did not fit, and another push may bring one that does."""
+        """Store a stream's converted initial state.
+
+        None means that the values did not fit the model, so a later push may bring others.
+        """
         epoch.initial = initial
         if initial is None and epoch.phase is BEGUN:
             epoch.phase = FRESH
@@ -212,13 +243,17 @@ class Ledger:
         return None
 
     def watch(self, stream: StreamState) -> JobState | None:
-        """Have `changed` say whether `take` would give or raise. Gives the job to wait for."""
+        """Prepare for a wait on `stream.changed`, and give the pending job to wait for, if any.
+
+        The signal is left set only if `take` would give a result or raise at once.
+        """
         epoch = stream.epoch
-        stream.changed.is_set = stream.has_result or bool(self._fate(stream.model, epoch))
+        stream.changed.is_set = stream.has_result or bool(self._ending_error(stream.model, epoch))
         pending = [*epoch.sent, *epoch.unsent]
         return pending[0 if stream.keep == "all" else -1] if pending else None
 
     def reset(self, stream: StreamState, following: Epoch | None = None) -> None:
+        """Start a new epoch, and cancel the pending jobs of the old one."""
         if (old := stream.epoch).phase is not CLOSED:
             following = following or Epoch(self.next_number())
             if stream.keep == "all":
@@ -246,7 +281,10 @@ class Ledger:
             self._send_reply(reply, generate)
 
     def release(self, replies: Iterable[ReplyState], user: ref[object]) -> None:
-        """This `Reply` or `Generator` has no more use for them. Any that nobody wants ends."""
+        """Note that `user`, a reply's handle or a conversation, no longer wants these replies.
+
+        The next `review` cancels those that nobody else wants.
+        """
         for reply in replies:
             reply.owners.discard(user)
             reply.forks.discard(user)
@@ -260,17 +298,24 @@ class Ledger:
     def add(self, model: ModelState) -> None:
         self.check()
         self.models[model.load.model] = model
-        self._introduce(model)
+        self._request_load(model)
 
     def written(self, model: ModelState) -> bool:
-        """Say whether the worker is to have the file, which it then removes in its time."""
+        """Note that a model given as bytes has been written to its file.
+
+        Gives True if the worker will load the file, and later remove it. Otherwise the caller must
+        remove it.
+        """
         model.content = None
         if not model.error:
-            self._introduce(model)
+            self._request_load(model)
         return not model.error
 
     def awaited(self, model: ModelState) -> None:
-        """Unless someone waits for it, planning takes little time from jobs."""
+        """Tell the worker that a caller waits for the model to be ready.
+
+        Until a caller does, the worker lets planning take only a little time from jobs.
+        """
         self.check(model)
         if not model.is_awaited:
             model.is_awaited = True
@@ -279,9 +324,10 @@ class Ledger:
     def converted_example(self, model: ModelState, example: Inputs) -> None:
         if not model.error:
             model.example = example
-            self._show_example(model)
+            self._send_example(model)
 
     def retire(self, model: ModelState, error: Error) -> None:
+        """Remove a model that was unloaded or has failed, and end its jobs with the error."""
         if model.load.model not in self.models:
             return
         model.error = error = model.error or error
@@ -296,6 +342,7 @@ class Ledger:
     # The worker.
 
     def hear(self, message: Any) -> None:
+        """Act on a message from the worker, other than the answer to a job or a question."""
         model = self.models.get(getattr(message, "model", 0))
         match message:
             case messages.Tokens(number, position, ids):
@@ -312,7 +359,7 @@ class Ledger:
                 model.load = load
                 model.gives_array = len(signature.outputs) == 1 and not model.load.outputs
                 model.signature, self.has_backlog = signature, True
-                self._show_example(model)
+                self._send_example(model)
                 self._to_review += self._jobs
             case messages.Planned(_, plan, device) if model:
                 model.plan, model.device = plan, device
@@ -322,7 +369,7 @@ class Ledger:
                 self.retire(model, error)
 
     def lose_worker(self, error: Error) -> None:
-        """Fail what it held, and start the conversation with the next."""
+        """Fail the jobs that a dead worker had, and queue the models and jobs for the next one."""
         streams = [stream for model in self.models.values() for stream in model.streams]
         for stream in streams:
             if stream.routes and stream.epoch.phase is RUNNING:
@@ -331,12 +378,13 @@ class Ledger:
         self._abandon(error)
         self.outbox.clear()
         for model in self.models.values():
-            self._introduce(model)
+            self._request_load(model)
         for stream in streams:
             self._advance(stream)
         self._to_review += self._jobs
 
     def shut(self, error: Error) -> None:
+        """End every model and job, and refuse all further work with `error`."""
         self.error = error = self.error or error
         for model in list(self.models.values()):
             self.retire(model, error)
@@ -344,7 +392,7 @@ class Ledger:
         self.limits.close()
 
     def repair(self) -> None:
-        """Work out again all that follows from phases and errors, after an event was cut short."""
+        """Rebuild all state that is derived from phases and errors, after an interrupted event."""
         jobs = list(self._jobs)
         self.sent = {job.number: job for job in jobs if job.request}
         self.unwatched = sum(not job.is_watched for job in self.sent.values())
@@ -356,14 +404,14 @@ class Ledger:
             if job.request:
                 self.post(job.request)
         for job in jobs:
-            self._follow(job)
+            self._sync_with_phase(job)
         self._end_doomed(jobs)
         for model in list(self.models.values()):
             model.has_unchecked = True
             if model.error:
                 self.retire(model, model.error)
             else:
-                self._introduce(model)
+                self._request_load(model)
             for stream in list(model.streams):
                 if stream.epoch.phase is BEGUN and not stream.epoch.unsent:
                     stream.epoch.phase = FRESH
@@ -386,9 +434,13 @@ class Ledger:
             self.has_backlog = job.model.has_unchecked = True
 
     def _advance(self, stream: StreamState) -> None:
-        """Send what may be sent. Here, and nowhere else, the newest input wins."""
+        """Send as many of the stream's unsent jobs as may go now.
+
+        For a stream that keeps the newest, this is the only place where a newer input replaces an
+        older one.
+        """
         epoch, keeps_all = stream.epoch, stream.keep == "all"
-        while epoch.unsent and not self._fate(stream.model, epoch):
+        while epoch.unsent and not self._ending_error(stream.model, epoch):
             job = next(iter(epoch.unsent))
             if not keeps_all and job.is_replaceable and len(epoch.unsent) > 1:
                 self._settle(job, REPLACED, ENDED)
@@ -397,7 +449,7 @@ class Ledger:
             elif not self._may_go(job):
                 if job.phase is not ENDED:
                     return
-            else:  # Only the worker knows whether the one before has started.
+            else:  # Only the worker knows whether the previous job has started.
                 last = None if keeps_all else next(reversed(epoch.sent), None)
                 self._send_in_stream(
                     job, stream, last.number if last and last.is_replaceable else 0
@@ -428,7 +480,11 @@ class Ledger:
             self._settle(job, error.with_traceback(None), ENDED)
 
     def _may_go(self, job: JobState) -> bool:
-        """Whether the jobs that make its held inputs have been sent. It ends if one has failed."""
+        """Whether the jobs that make this job's held inputs have all been sent.
+
+        If one has yet to be sent, this job is reviewed again when it is. If one ended without a
+        result, this job is ended too.
+        """
         initial = job.epoch and job.epoch.initial
         for claim in (*job.inputs.claims, *initial.claims) if initial else job.inputs.claims:
             if error := claim.hold.error:
@@ -455,7 +511,7 @@ class Ledger:
     ) -> None:
         feeds, model = job.inputs.feeds, job.model.load.model
         assert feeds is not None
-        if self.watches.dropped:  # This job may need the room.
+        if self.watches.dropped:  # Free unwanted held tensors first: this job may need the room.
             self.watches.report(self.post)
         job.number = number = self.next_number()
         holding = messages.Holding(job.hold.number, job.model.output_names) if job.hold else None
@@ -467,13 +523,16 @@ class Ledger:
         self.unwatched += not job.is_watched
         self.outbox.append(job.request)
         if holding or job.inputs.claims:
-            self._follow_holds(job)
+            self._sync_holds(job)
 
-    def _follow_holds(self, job: JobState) -> None:
-        """For a job that has been sent, or has ended."""
+    def _sync_holds(self, job: JobState) -> None:
+        """Drop the claims of a job that has been sent or has ended, and update its own hold.
+
+        The jobs that wait to use its outputs are queued for review.
+        """
         job.inputs.claims = ()
         if job.inputs.feeds is None:
-            job.inputs.kept = None  # Its snapshot may have claims too.
+            job.inputs.kept = None  # The snapshot of unconverted inputs may contain claims too.
         if hold := job.hold:
             if job.phase >= WITHDRAWN and job.outcome != "done":
                 hold.error = caused_by(job.value, job.model.load.label)
@@ -485,17 +544,19 @@ class Ledger:
             hold.dependants = {}
 
     def _withdraw(self, job: JobState, error: Error) -> None:
+        """End a job for its caller. A sent job stays WITHDRAWN until the worker lets go of it."""
         self._settle(job, error, WITHDRAWN if job.phase is SENT else ENDED)
 
     def _take_back(self, job: JobState, value: Any) -> None:
-        """The worker has let go of it. One that was withdrawn keeps the error that it has."""
+        """End a job that the worker has let go of. A withdrawn job keeps its earlier error."""
         if job.phase is SENT:
             self._settle(job, value, ENDED)
         else:
             job.phase = ENDED
-            self._follow(job)
+            self._sync_with_phase(job)
 
     def _settle(self, job: JobState, value: Any, phase: JobPhase) -> None:
+        """Record the job's result or error, and move the job to `phase`."""
         job.outcome = _OUTCOMES.get(type(value), "failed") if isinstance(value, Error) else "done"
         job.value = value
         job.phase = phase
@@ -504,20 +565,24 @@ class Ledger:
         if self._recorder.is_on:
             name = f"{job.outcome} job" + (f" of frame {job.frame}" * (job.frame is not None))
             self._recorder.note(f"jobs of {job.model.load.track}", name, job.began_ms, now_ms())
-        self._follow(job)
+        self._sync_with_phase(job)
 
-    def _follow(self, job: JobState) -> None:
-        """Do what follows from a job's phase. Doing so twice does no harm."""
+    def _sync_with_phase(self, job: JobState) -> None:
+        """Bring the rest of the state into line with the job's phase.
+
+        `repair` calls this again, so a second call must do no harm.
+        """
         if job.epoch is not None:
             self._file_in_stream(job, job.epoch)
         if job.phase >= SENT and (job.hold or job.inputs.claims or job.inputs.feeds is None):
-            self._follow_holds(job)
+            self._sync_holds(job)
         if job.phase < WITHDRAWN:
             return
         self.wakeups.append(job)
         job.keeps_alive = None
         if isinstance(job, ReplyState):
-            # Those behind it come first, since they may now want the one ahead of it.
+            # Review the replies that waited for this one first. They may now wait for the reply
+            # ahead of it, which is then still wanted.
             self._to_review += *job.behind, *filter(None, [job.ahead])
             job.leave()
         if job.phase is WITHDRAWN:
@@ -531,6 +596,7 @@ class Ledger:
         self.limits.offer()
 
     def _file_in_stream(self, job: JobState, epoch: Epoch) -> None:
+        """Put the job into those of the epoch's collections that match its phase."""
         stream = job.stream
         assert stream is not None
         if job.phase < SENT:
@@ -546,7 +612,7 @@ class Ledger:
             return
         epoch.sent.pop(job, None)
         if job.outcome == "done" and job.answer:
-            epoch.initial = None  # The worker has gone on from it.
+            epoch.initial = None  # The worker now has a later state than the initial one.
             stream.pace.finished(job.answer.started_ms, job.answer.finished_ms)
         if stream.keep == "all" and not job.is_set:
             unpolled.weigh(stream, job)
@@ -563,24 +629,26 @@ class Ledger:
         )
         self.wakeups.append(stream.changed)
 
-    def _fate(self, model: ModelState | None, epoch: Epoch | None) -> Error | None:
+    def _ending_error(self, model: ModelState | None, epoch: Epoch | None) -> Error | None:
+        """The error that has ended the runtime, the model or the epoch, if any."""
         return self.error or (model.error if model else None) or (epoch.error if epoch else None)
 
     def _end_doomed(self, jobs: Iterable[JobState]) -> None:
-        """End those whose runtime, model or epoch has ended."""
+        """End each of these jobs whose runtime, model or epoch has ended."""
         for job in [job for job in jobs if job.phase < WITHDRAWN]:
-            error = self._fate(job.model, job.epoch)
+            error = self._ending_error(job.model, job.epoch)
             if job.stream and job.epoch is not job.stream.epoch:
                 error = error or job.stream.epoch.error or _RESET
             if error:
                 self._withdraw(job, error)
 
     def _abandon(self, error: Error) -> None:
-        """No worker will answer what has been sent."""
+        """End every sent job, because no worker is left to answer."""
         for job in list(self.sent.values()):
             self._take_back(job, error)
 
-    def _introduce(self, model: ModelState) -> None:
+    def _request_load(self, model: ModelState) -> None:
+        """Ask the worker to load the model, unless its file has yet to be written."""
         if model.content is not None:
             self.has_backlog = True
             return
@@ -588,7 +656,7 @@ class Ledger:
         if model.is_awaited:
             self.post(messages.Await(model.load.model))
 
-    def _show_example(self, model: ModelState) -> None:
+    def _send_example(self, model: ModelState) -> None:
         if model.example and model.example.feeds is not None:
             self.post(messages.Example(model.load.model, model.example.feeds))
 

@@ -1,4 +1,8 @@
-"""The ledger's count of pending work, and the queue of tasks that wait to come under its limits."""
+"""The count of pending jobs and their bytes, and the queue of tasks that wait for room.
+
+`submit` and `push` raise when a limit is reached, whereas `infer` waits its turn here. This is part
+of the ledger, the host's state machine.
+"""
 
 from collections import deque
 
@@ -26,7 +30,10 @@ class Limits:
         return bool(self._turns) or not self._fits(nbytes)
 
     def take_turn(self, turn: Signal, nbytes: int) -> bool:
-        """First come, first served. Where this says no, ask again once `turn` is set."""
+        """Join the queue, and say whether the caller may go ahead. First come, first served.
+
+        After False, wait for `turn` to be set and ask again. Call `leave` at the end in any case.
+        """
         if nbytes > self.max_bytes:
             self.check(nbytes)
         self._turns[turn], turn.is_set = None, False
@@ -37,6 +44,7 @@ class Limits:
         self.offer()
 
     def offer(self) -> None:
+        """Wake the first task in the queue, so that it checks for room again."""
         if self._turns:
             self._wakeups.append(next(iter(self._turns)))
 

@@ -1,4 +1,8 @@
-"""What the host knows of each model, stream and job. Only the ledger changes their phases."""
+"""The records that the host keeps for each model, stream and job.
+
+The public handles (`Model`, `Stream`, `Job`) refer to these records. Only the ledger, the state
+machine in `ledger.py`, changes their phases.
+"""
 
 import enum
 from collections import deque
@@ -27,12 +31,12 @@ Keep = Literal["newest", "all"]
 
 class JobPhase(enum.IntEnum):
     UNCHECKED = enum.auto()
-    """Its inputs are copied, but the model has yet to say what it takes."""
+    """The inputs are copied, but have yet to be checked against the model and converted."""
     CHECKED = enum.auto()
     """Ready to send, once the jobs that it must follow have been sent."""
     SENT = enum.auto()
     WITHDRAWN = enum.auto()
-    """Over for its caller, but the worker may still be reading its inputs."""
+    """The job has ended for its caller, but the worker may still be reading its inputs."""
     ENDED = enum.auto()
 
 
@@ -41,12 +45,13 @@ UNCHECKED, CHECKED, SENT, WITHDRAWN, ENDED = JobPhase
 
 class StreamPhase(enum.Enum):
     FRESH = enum.auto()
-    """The next push may bring the state."""
+    """Nothing has been pushed, so the next push may give the state's initial values."""
     BEGUN = enum.auto()
+    """An input has been pushed, but no job has been sent yet."""
     RUNNING = enum.auto()
     """The worker has the state."""
     LOST = enum.auto()
-    """The state died with a worker."""
+    """The state died with a worker, or the job that was to make its initial value gave none."""
     CLOSED = enum.auto()
 
 
@@ -75,11 +80,14 @@ class DeviceCopy(Protocol):
 class ModelState:
     signature: Signature | None = None
     converter: Converter | None = None
-    """Set once the jobs that came before the signature have been converted, to keep them first."""
+    """None until the jobs that came before the model was read have been converted.
+
+    Callers then convert their own inputs, and cannot overtake those early jobs.
+    """
     has_unchecked = True
     plan: str | None = None
     device = ""
-    """That of its plan."""
+    """The device that the model's plan runs on. It is empty until there is a plan."""
     error: Error | None = None
     is_awaited = gives_array = is_quick = False
 
@@ -89,7 +97,7 @@ class ModelState:
         """A model given as bytes, until it has been written to its file."""
         self.status, self.phase_began_ms = Status("starting", 0.0), now_ms()
         self.settled = Signal()
-        """It is ready, or never will be."""
+        """Set when the model is ready, has failed or has been unloaded."""
         self.streams: dict[StreamState, None] = {}
 
     @property
@@ -99,7 +107,10 @@ class ModelState:
 
 
 class Epoch:
-    """A stream from one reset to the next. To the worker, each is a stream of its own."""
+    """The life of a stream from one reset to the next.
+
+    The worker knows nothing of resets, and sees each epoch as a separate stream.
+    """
 
     phase = FRESH
     initial: Inputs | None = None
@@ -115,10 +126,10 @@ class Epoch:
 
 class StreamState:
     converters: tuple[Converter, Converter] | None = None
-    """Of what is pushed, and of the initial state."""
+    """One converter for pushed inputs, and one for the initial values of the state."""
     unpolled_bytes = 0
     put_off = 0
-    """The last job whose answer was left to the maintenance thread."""
+    """The number of the last job whose answer was left to the maintenance thread to unpack."""
     make_device_copy: Callable[[], DeviceCopy | None] | None = None
 
     def __init__(
@@ -144,12 +155,15 @@ class StreamState:
 
 
 class JobState(Signal):
-    """It is set when the job ends. Defaults keep down what a plain job must store."""
+    """The record of one job. It is also a `Signal`, which is set when the job ends.
+
+    Most fields have defaults on the class, so that a plain job has few attributes to store.
+    """
 
     phase = UNCHECKED
     outcome: Ending
     value: Any = None
-    """The result or the error. It and `outcome` count only once the phase says so."""
+    """The result or the error. This and `outcome` are valid only from the phase WITHDRAWN on."""
     number = unpolled_bytes = 0
     request: messages.Submit | None = None
     answer: messages.Ended | None = None
@@ -158,19 +172,20 @@ class JobState(Signal):
     stream: StreamState | None = None
     epoch: Epoch | None = None
     handle: Any = None
-    """For its stream to give back."""
+    """The public `Job`, kept here until it is put among the stream's results for `poll`."""
     keeps_alive: Any = None
-    """What must not be collected while it is pending."""
+    """The object that keeps the runtime open, and any stream too, while the job is pending."""
     hold: Hold | None = None
-    """Its outputs are to stay in the worker."""
+    """Stands for the job's outputs if they are to stay in the worker, as with `hold=True`."""
     origin: Origin | None = None
     device_copy: DeviceCopy | None = None
     callbacks: tuple[Once, ...] = ()
     is_watched = False
-    """An event loop will read its answer."""
+    """Whether the event loop that awaits the job reads its answer, in place of the supervisor."""
     hurried_ms = 0.0
-    """Since when the render thread has been waiting for it, if it is."""
+    """When the render thread began to wait for this job, or 0 if it is not waiting."""
     is_collected = False
+    """Whether the caller has taken the job's result or error."""
     is_replaceable = True
 
     def __init__(

@@ -1,4 +1,8 @@
-"""The part of the ledger that holds a stream's results until they are polled."""
+"""A stream's results, from the end of each job until `Stream.poll` takes it.
+
+This is part of the ledger, the host's state machine. Results are queued in the stream's epoch,
+which is its life from one reset to the next.
+"""
 
 from collections import deque
 from typing import Any
@@ -8,11 +12,11 @@ from .limits import Limits
 from .states import Epoch, JobState, StreamState
 
 _MOST_READ_BYTES = 64 << 20
-"""Of results that are kept for `poll`, although they have been read from their jobs."""
+"""Above this many unpolled bytes, results already read from their `Job` are discarded."""
 
 
 def queue(epoch: Epoch, job: JobState) -> None:
-    """For a stream that keeps all, as soon as a job is pushed."""
+    """Queue a job of a `keep="all"` stream when it is pushed, so that results keep that order."""
     if not (epoch.results and epoch.results[-1][0] is job):
         epoch.results.append((job, job.handle))
 
@@ -28,7 +32,7 @@ def keep_newest(epoch: Epoch, job: JobState) -> None:
 
 
 def weigh(stream: StreamState, job: JobState) -> None:
-    """Count what a job of a stream that keeps all goes on holding, now that it has ended."""
+    """Count the bytes that an ended job of a `keep="all"` stream retains until it is polled."""
     outputs = job.answer.outputs.values() if job.answer else ()
     nbytes = job.inputs.nbytes + sum(getattr(packed.data, "size", 0) for packed in outputs)
     if job.origin and job.origin.source is not None:
@@ -45,7 +49,11 @@ def take(stream: StreamState) -> tuple[JobState, Any] | None:
 
 
 def make_way(stream: StreamState, limits: Limits) -> None:
-    """A caller that takes results from the jobs themselves need not poll as well."""
+    """Make room for one more result in a `keep="all"` stream, or raise `LimitError`.
+
+    Results that the caller has read from their `Job` may be discarded, so such a caller need not
+    poll as well.
+    """
     while stream.has_result:
         results, nbytes = stream.epoch.results, stream.unpolled_bytes
         oldest = results[0][0]
@@ -63,7 +71,10 @@ def make_way(stream: StreamState, limits: Limits) -> None:
 
 
 def _is_void(job: JobState) -> bool:
-    """Nothing is to be polled. The stream itself reports a lost state, and only until its reset."""
+    """Whether `poll` skips this job, because it was cancelled or the stream's state was lost.
+
+    The stream itself reports a lost state, and stops doing so when it is reset.
+    """
     return job.outcome == "cancelled" or type(job.value) is StateLostError
 
 

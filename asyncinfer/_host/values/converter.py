@@ -28,9 +28,13 @@ class Converter:
         self._only_map = maps[0] if maps else None
         """If the model takes just one map, a dict without its name is that map."""
         self._accepted: dict[str, tuple[np.dtype[Any], Shape, str]] = {}
-        """The last type and shape that each input passed with. Most jobs repeat them."""
+        """The type and shape last accepted for each input.
+
+        Most jobs repeat them, and skip checks.
+        """
 
     def finish(self, early: Inputs) -> Inputs:
+        """Convert inputs that were copied before the model was read, unless that has been done."""
         return early if early.feeds is not None else self.convert(early.kept, early.nbytes)
 
     def convert(self, inputs: Any, nbytes: int) -> Inputs:
@@ -124,7 +128,7 @@ class Converter:
 
 
 def _plain(spec: TensorSpec, value: Any) -> Any:
-    """A map, or a sequence of them, as built-in values, which are sure to reach the worker."""
+    """Convert a map, or a sequence of maps, to built-in types, which a message can always carry."""
     value = value.owner if type(value) is Placed else value
     if isinstance(value, Mapping):
         return {_plain(spec, key): _plain(spec, item) for key, item in value.items()}

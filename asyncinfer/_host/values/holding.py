@@ -1,8 +1,10 @@
-"""The part of the ledger that knows which held tensors the worker must keep.
+"""Tracking which held tensors the worker must keep.
 
-A `Hold` stands for the outputs of one job. Whoever may still use one of them has a `Claim` on it:
-a `Held`, a generator, or a job that has yet to be sent. When a claim is dropped, the worker is told
-which outputs are left. A job that the worker has been sent keeps its inputs alive over there.
+A held tensor stays in the worker so that later jobs can take it as an input. A `Hold` stands for
+the held outputs of one job. Whoever may still use one of them has a `Claim` on it: a `Held`, a
+generator, or a job that has yet to be sent. When a claim is garbage-collected, the ledger (the
+host's state machine) tells the worker which outputs are still claimed. A job that has been sent
+needs no claim, because the worker keeps its inputs alive.
 """
 
 import weakref
@@ -15,24 +17,26 @@ from ..._vocabulary.messages import KeepOnly, Packed, Resident
 from ..._vocabulary.plan import ONLY_OUTPUT
 
 ANY_OUTPUT = None
-"""The name on a `Job`'s claim, since any output may yet be asked of it."""
+"""The output name on a `Job`'s own claim, which covers the outputs not yet asked for by name."""
 
 
 class Hold:
+    """The outputs of one job, which the worker keeps under `number`."""
+
     outputs: list[str] | None = None
-    """Their names, once the job has been sent."""
+    """The names of the outputs. None until the job has been sent."""
     error: Error | None = None
-    """Why the job gave none."""
+    """Why the job gave no outputs, if it was dropped, was cancelled or failed."""
 
     def __init__(self, number: int, runtime: object) -> None:
-        """`runtime` is anything that only its own runtime has."""
+        """`runtime` is any object unique to the runtime, to detect a `Held` from another one."""
         self.number, self.runtime = number, runtime
         self.dependants: dict[Any, None] = {}
-        """Jobs that cannot be sent before this one is."""
+        """The jobs that take these outputs, and so wait until the job that makes them is sent."""
         self.claims: dict[str | None, Watch] = {}
 
     def keep_only(self) -> KeepOnly:
-        """What the worker is to know now."""
+        """Make the message that tells the worker which of the outputs are still claimed."""
         outputs, claims = self.outputs or [], dict(self.claims)
 
         def is_wanted(name: str) -> bool:
@@ -45,12 +49,14 @@ class Hold:
 
 
 class Claim:
+    """A reference that keeps one held output alive in the worker for as long as it exists."""
+
     def __init__(self, hold: Hold, name: str | None) -> None:
         self.hold, self.name = hold, name
 
     @property
     def packed(self) -> Packed:
-        """Only the worker will know its type and shape."""
+        """The tensor as a job's input. Type and shape are blank, as only the worker knows them."""
         assert self.name is not None
         return Packed("", (), Resident(self.hold.number, self.name))
 
@@ -59,19 +65,28 @@ class Claim:
 
 
 class Watch(weakref.ref[Claim]):
+    """A weak reference to a claim, which still knows the hold once the claim has gone."""
+
     hold: Hold
 
 
 class Watches:
-    """Notes each claim that is dropped. No Python code runs for that, so Ctrl-C cannot stop it."""
+    """Collects the claims that have been dropped.
+
+    The weak references call `deque.append` directly. That runs no Python code, so Ctrl-C cannot
+    make a drop go unnoticed.
+    """
 
     def __init__(self) -> None:
         self.dropped: deque[Watch] = deque()
         self._all: dict[int, Watch] = {}
-        """A weak reference that is collected along with its target would never call back."""
+        """Keeps each watch alive, since one collected with its claim would never call back."""
 
     def claim(self, hold: Hold, name: str | None, on_drop: Callable[[], None]) -> Claim:
-        """Call it once for each name. `on_drop` is called last, from any thread."""
+        """Make the claim on one output. Call this at most once for each name of a hold.
+
+        `on_drop` is called from any thread, after the dropped claim has been added to `dropped`.
+        """
         weakref.finalize(claim := Claim(hold, name), on_drop).atexit = False
         watch = Watch(claim, self.dropped.append)
         watch.hold = hold
@@ -79,6 +94,7 @@ class Watches:
         return claim
 
     def report(self, post: Callable[[KeepOnly], None]) -> None:
+        """For each dropped claim, tell the worker which outputs of its hold to keep."""
         while self.dropped:
             if (hold := self.dropped[0].hold).outputs is not None:
                 post(hold.keep_only())
@@ -87,7 +103,7 @@ class Watches:
 
 
 class Claimant:
-    """What inputs need to know of a `Held`."""
+    """The base class of `Held`, by which this folder recognises one without importing it."""
 
     _claim: Claim | None
     __array__ = Claim.__array__

@@ -1,4 +1,9 @@
-"""A job's own copy of its inputs: what it will weigh, taking it, and reading it back."""
+"""A job's own copy of its inputs: measuring their size, copying them, and reading them back.
+
+Inputs are copied so that the caller may reuse its arrays at once. If the model has been read, a
+`Converter` makes the copy in the form that the worker takes, called feeds. Otherwise `snapshot`
+makes a plain copy, which is converted later.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -21,7 +26,7 @@ from ..._vocabulary.plan import Shape
 from .holding import Claim, Claimant, claim_of
 
 _NUMBERS = float, int, bool
-_DEEPEST = 64
+_MAX_NESTING = 64
 
 
 class Placed(NamedTuple):
@@ -45,12 +50,12 @@ class Inputs:
         claims: Sequence[Claim] = (),
     ) -> None:
         self.claims = claims
-        """On the held tensors among them, until the worker has taken that over."""
+        """References that keep its held inputs alive in the worker, until the job is sent."""
         self.placements = placements
         """For each input that is made of pictures, where each lands."""
         self.nbytes, self.feeds = nbytes, feeds
         self.kept = kept
-        """The owners of the memory that `feeds` point into; until there are feeds, a snapshot."""
+        """The objects that own the memory behind `feeds`, or the snapshot while `feeds` is None."""
 
     def values(self) -> dict[str, Any]:
         return {
@@ -70,6 +75,7 @@ class Inputs:
 
 
 def place(dtype: np.dtype[Any], shape: Shape, arena: Arena) -> Placed:
+    """Reserve an array in shared memory, for the caller to fill. It is freed when dropped."""
     packed, array = tensors.reserve(dtype, shape, arena)
     assert type(packed.data) is Block
     release_with(array, arena.free, packed.data)
@@ -93,7 +99,7 @@ def size_of(value: Any, depth: int = 0) -> int:
     kind = type(value)
     if kind is np.ndarray and not value.dtype.hasobject:
         size: int = value.nbytes
-    elif depth > _DEEPEST:
+    elif depth > _MAX_NESTING:
         raise InputError("an input holds itself, or is nested too deeply to be an array")
     elif kind is dict or isinstance(value, Mapping):
         return sum([size_of(item, depth + 1) for item in value.values()])
@@ -133,7 +139,8 @@ def snapshot(value: Any, arena: Arena | None) -> Any:
         return list(value) if is_flat else [snapshot(item, None) for item in value]
     array = as_array(value)
     if array.dtype.hasobject and not array.ndim:
-        return value  # It is no array, and will be refused under its own name.
+        # This is not an array. Keep it as it is, so that the later error can name its real type.
+        return value
     if arena is None or array.nbytes <= tensors.INLINE_BYTES or array.dtype.kind not in "biuf":
         return array.copy()
     placed = place(array.dtype, array.shape, arena)

@@ -1,4 +1,8 @@
-"""The worker's outputs as the caller's values. Large ones are borrowed, and not copied."""
+"""Turning the worker's answers into the values that the caller gets.
+
+A large output is not copied. Its array borrows a block of the worker's shared memory, which is
+given back when the array is garbage-collected.
+"""
 
 import mmap
 import operator
@@ -14,13 +18,13 @@ from ..._vocabulary.messages import Block, Ended
 
 Borrowed = list[tuple[NDArray[Any], Block]]
 Unpacked = tuple[Any, Borrowed]
-"""The outputs by name or the error; and the arrays that lie in the worker's memory."""
+"""The outputs by name (or the job's error), and the arrays that borrow the worker's memory."""
 
 _parts_of = operator.attrgetter("parts")
 
 
 def is_bulky(message: Ended) -> bool:
-    """Whether it has so many Python objects that making them must be spread out."""
+    """Whether the answer has so many strings or arrays that they must be made a few at a time."""
     return any(map(_parts_of, message.outputs.values()))
 
 
