@@ -1,4 +1,8 @@
-"""Making and running ONNX Runtime sessions. The host never imports this."""
+"""Makes and runs ONNX Runtime (ORT) sessions, on the CPU or on a GPU.
+
+A `Device` makes sessions, and a `Stage` runs one. The host never imports this folder, so that ORT
+stays out of the application's process.
+"""
 
 from collections.abc import Mapping
 

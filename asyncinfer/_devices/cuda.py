@@ -1,4 +1,8 @@
-"""CUDA: every slice on one stream, inputs on another, and events to sleep on."""
+"""The CUDA device, for NVIDIA GPUs.
+
+All sessions run on one CUDA stream, so slices execute in order without the CPU waiting between
+them. Inputs are uploaded on a second stream. A thread waits for the GPU by sleeping on an event.
+"""
 
 import weakref
 from collections import defaultdict, deque
@@ -35,7 +39,8 @@ class Cuda(Device):
     is_gpu = shares_arena = True
     in_flight = 2
     most_sessions = MAX_CUDA_SESSIONS  # Each makes its own cuBLAS and cuDNN handles.
-    waits_every = 256  # Only then does ORT free the page-locked memory of its small uploads.
+    # ORT frees the page-locked memory of its small uploads only in a run that waits for the GPU.
+    waits_every = 256
 
     def __init__(self, index: int, options: Mapping[str, str]) -> None:
         super().__init__(options)
@@ -44,12 +49,15 @@ class Cuda(Device):
         self._opened: dict[DeviceBuffer, int] = {}
         self._timings: deque[_Timing] = deque()
         self._spare: defaultdict[int, deque[int]] = defaultdict(deque)
-        """Memory for inputs, by size. ORT's arena hands out what queued kernels still use."""
+        """Free GPU buffers for inputs, by size.
+
+        ORT's arena is not used for uploads, as it hands out memory that queued kernels still use.
+        """
         try:
             from .._transport.cuda import Driver
 
             self._driver, self._uploader = Driver(index), Driver(index)
-            self._uploaded = self._uploader.event()
+            self._upload_event = self._uploader.event()
             ort.preload_dlls()
             # Each session would otherwise keep an arena as large as its own activations.
             arena = ort.OrtMemoryInfo(
@@ -79,8 +87,8 @@ class Cuda(Device):
                     values[name] = uploaded = Uploaded(np.require(value, None, "C"), pointer)
                     weakref.finalize(uploaded, spare.append, address)
                     uploader.copy(address, uploaded.array.ctypes.data, value.nbytes)
-            uploader.record(self._uploaded)
-            uploader.sleep_until(self._uploaded)
+            uploader.record(self._upload_event)
+            uploader.sleep_until(self._upload_event)
 
     def trim(self) -> None:
         for spare in list(self._spare.values()):
@@ -107,7 +115,8 @@ class Cuda(Device):
         self.end(began)
         cost_ms = self._driver.sleep_until(began.ended, since=began.began)
         self._timings.append(began)
-        self._driver.make_current()  # Or a download from this thread would open GPU 0 as well.
+        # Otherwise a download from this thread would create a context on GPU 0 as well.
+        self._driver.make_current()
         return cost_ms
 
     def address(self, buffer: DeviceBuffer) -> int:

@@ -1,4 +1,8 @@
-"""What devices share, and the CPU. They differ in making a session, binding, and waiting."""
+"""The base class of all devices, and the CPU device.
+
+A device makes ONNX Runtime (ORT) sessions for one execution provider. Devices differ in how they
+make a session, where tensors stay between slices, and how to wait for a run and time it.
+"""
 
 import functools
 import os
@@ -29,15 +33,19 @@ class Device:
     name: str
     is_gpu = False
     in_flight = 1
-    """How many grants it can have queued, so that it does not run dry between them."""
+    """How many grants (stretches of work that the scheduler allows) the device can have queued.
+
+    With more than one, the device does not sit idle between them.
+    """
     waits_every = 0
-    """One run of a session in so many must wait for the device."""
+    """If not 0, one in this many runs of a session must wait for the device to finish."""
     most_sessions: int | None = None
-    """A limit, where each session holds something of the device's besides its weights."""
+    """The most sessions at once, on a device where each holds resources besides its weights."""
     cuts_first = False
-    """The provider compiles, so each slice is optimised on its own, after cutting."""
+    """Whether the model is cut before it is fully optimised, as the provider compiles each slice.
+    """
     shares_arena = False
-    """Its sessions allocate from one arena. WebGPU computes wrong answers if they do."""
+    """Whether all sessions allocate from one arena. WebGPU computes wrong answers if they do."""
     memory = ("cpu", 0)
     """Where tensors stay between slices, as IOBinding names it."""
 
@@ -48,7 +56,7 @@ class Device:
 
     @property
     def hardware(self) -> str:
-        """What an optimised graph and its timings depend on."""
+        """A text that identifies everything that an optimised graph and its timings depend on."""
         features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
         present = [name for name, has in features.items() if has]
         return repr((self.name, self.options, ort.__version__, platform.machine(), present))
@@ -77,10 +85,11 @@ class Device:
         )
         if not raw and not self.cuts_first:
             options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL
-        # Each run then takes one block. Otherwise runs swap buffers, and so cache lines, all along.
+        # With a memory pattern, each run allocates one block for its tensors. Without one, parallel
+        # runs keep trading buffers through the arena, and so cache lines between cores.
         options.enable_mem_pattern = overlaps and not self.is_gpu
         if spins:
-            # Left alone, a pool spins for tens of milliseconds after each run.
+            # By default, a thread pool spins for tens of milliseconds after each run.
             options.add_session_config_entry("session.force_spinning_stop", "1")
             options.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
         else:
@@ -132,17 +141,17 @@ class Device:
         return Cpu({}) if load.mismatch else self
 
     def run_options(self) -> Any:
-        """Setting their `terminate`, from any thread, makes a run fail at its next node."""
+        """Make run options. Setting `terminate`, from any thread, stops a run at its next node."""
         return ort.RunOptions()
 
     def wait_in_runs(self, options: Any, waits: bool) -> None:
-        """Whether a run waits for the device before it returns, where that is a choice."""
+        """Set whether runs with these options wait for the device, on a device that can choose."""
 
     def upload(self, values: dict[str, Any]) -> None:
         """Put a job's inputs on the device ahead of its runs, where that is a choice."""
 
     def adopt(self, array: Any) -> Any:
-        """Give a value that stands for the array in any number of runs, and is not sent again."""
+        """Upload an array once, if the device can, and give a value for any number of runs."""
         self.upload(values := {"": array})
         return values[""]
 
@@ -151,16 +160,16 @@ class Device:
         return now_ms()
 
     def end(self, began: Any) -> None:
-        """Keep later runs out of that timing, for a device that has several `in_flight`."""
+        """Mark the end of the timed runs without waiting, so that more work can be queued."""
 
     def finish(self, began: Any) -> float:
         """Sleep until the timed runs are over, and give what they cost."""
         return float(now_ms() - began)
 
     def drain(self) -> None:
-        """Wait for all that was launched. A GPU that is lost ends the process.
+        """Wait for all launched work. If the GPU has been lost, end this process.
 
-        It would stay lost for as long as the process lives, and the host starts another.
+        A lost GPU stays lost for the life of the process, so the host has to start a new worker.
         """
         try:
             self.finish(self.begin())
@@ -171,7 +180,7 @@ class Device:
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        """After a failure, `drain`."""
+        """If the block raises, wait for the launched work and check that the GPU is not lost."""
         try:
             yield
         except Exception:
@@ -201,7 +210,10 @@ class Device:
         return True
 
     def _not_loaded(self, error: Exception, remedy: str) -> DeviceError:
-        """A provider fails alike whether it lacks a library or refuses an option."""
+        """Make the error for a provider that does not load.
+
+        It suggests both remedies, as a missing library and a refused option fail in the same way.
+        """
         if self.options:
             remedy = f"check provider_options={self.options}; if those are right, {remedy}"
         return DeviceError(
@@ -217,7 +229,9 @@ class Device:
             options.add_session_config_entry(key, os.fspath(folder))
         options.intra_op_num_threads = threads
         options.log_severity_level = 4
-        options.enable_mem_pattern = False  # The arena's last freed block is warmer than a new one.
+        # Without a memory pattern, a run reuses the block that was freed last, which is probably
+        # still in the CPU's cache.
+        options.enable_mem_pattern = False
         if self.shares_arena:
             options.add_session_config_entry("session.use_env_allocators", "1")
         apply(settings, options)
@@ -277,7 +291,8 @@ def _share_arena() -> None:
     info = ort.OrtMemoryInfo(
         "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
     )
-    # Otherwise one absurd request makes the next take all there is, which Windows commits.
+    # Without a limit, one absurdly large request makes the arena's next growth take all memory,
+    # which Windows commits at once.
     limit = {"max_mem": 4 * psutil.virtual_memory().total}
     ort.create_and_register_allocator(info, ort.OrtArenaCfg(limit))
 

@@ -4,7 +4,7 @@ from onnxruntime import OrtHardwareDeviceType
 from onnxruntime.capi._pybind_state import get_hardware_devices
 
 _MAKERS = {0x10DE: "NVIDIA", 0x1002: "AMD", 0x8086: "Intel", 0x106B: "Apple", 0x5143: "Qualcomm"}
-"""By their PCI numbers. Other makers' adapters are emulated, or only show a console."""
+"""GPU makers by PCI vendor id. Other makers' adapters are emulated, or only show a console."""
 
 
 def gpu_makers() -> list[str]:

@@ -1,13 +1,13 @@
-"""The helper threads of one ONNX Runtime (ORT) session, which can be put to rest.
+"""Controls the helper threads of one ONNX Runtime (ORT) session, which are its intra-op pool.
 
-A session shares each node's work out to a fixed number of threads, and its results can depend on
-that number. But the thread that called it does every share that no helper has picked up. So while
-the helpers rest, a run has the same bits and the efficiency of a one-thread session. That matters
-whenever cores are scarce, because the caller spins while it waits for a helper that has lost its
-core.
+A session divides each node's work among a fixed number of threads, and its results can depend on
+that number. But the calling thread does every share that no helper has picked up. So if the helpers
+are made to rest, a run gives the same bits and is as efficient as a one-thread session. That
+matters whenever cores are scarce, because the caller spins while it waits for a helper that has
+lost its core.
 
-ORT documents that `run_async` calls back on one of these threads. A helper is put to rest by a run
-that fails at once, and whose callback waits.
+ORT documents that `run_async` calls back on one of the helpers. To make a helper rest, this file
+starts a run that fails at once, and blocks in that run's callback.
 """
 
 import threading
@@ -17,14 +17,17 @@ from typing import Any
 import onnxruntime as ort
 
 _PATIENCE_S = 10.0
-_MOST_CALLS = 16
-"""For each helper. ORT queues a call on a random one, which may be resting already."""
+_MOST_CALLS_PER_HELPER = 16
+"""The most callbacks that may be outstanding for each helper.
+
+Several may be needed, as ORT queues each on a random helper, which may be resting already.
+"""
 
 
 class Helpers:
     def __init__(self, session: Any, count: int) -> None:
         self.ids: set[int] = set()
-        """The system's ids of those that have been met."""
+        """The operating system's thread ids of the helpers that have run a callback so far."""
         self._run_async, self._count = session._sess.run_async, count
         self._outputs = [session.get_outputs()[0].name]
         self._failing = ort.RunOptions()
@@ -35,32 +38,40 @@ class Helpers:
         self._on_meeting: Callable[[], None] = lambda: None
 
     def meet(self, on_each: Callable[[], None]) -> None:
-        """Learn their `ids`, and have each call `on_each`. It waits, so no run may be under way."""
+        """Learn the helpers' `ids`, and have each helper call `on_each` on its own thread.
+
+        This waits for all of the helpers, so no run may be under way.
+        """
         self._on_meeting = on_each
         with self._changed:
             for _ in range(int(_PATIENCE_S / 0.001)):
                 self.rest(True)
                 if self._changed.wait_for(lambda: self._resting == self._count, 0.001):
                     break
-                if self._calls >= _MOST_CALLS * self._count:  # They all landed on resting ones.
+                if self._calls >= _MOST_CALLS_PER_HELPER * self._count:
+                    # The callbacks are all queued on helpers that are resting already, so start
+                    # over.
                     self.dismiss()
             self.dismiss()
 
     def rest(self, should_rest: bool) -> None:
-        """It does not wait. Call it again now and then, since some may have been missed."""
+        """Ask the helpers to rest or to resume, without waiting for them.
+
+        Call this again now and then, since one call may not reach every helper.
+        """
         if should_rest == self._should_rest and self._resting == self._count * should_rest:
             return
         with self._changed:
             self._should_rest = should_rest
             self._changed.notify_all()
-            room = _MOST_CALLS * self._count - self._calls
+            room = _MOST_CALLS_PER_HELPER * self._count - self._calls
             self._caller = threading.get_native_id()
             for _ in range(min(self._count, room) * should_rest * (self._resting < self._count)):
                 self._calls += 1
                 self._run_async(self._outputs, {}, self._call_back, None, self._failing)
 
     def dismiss(self) -> None:
-        """Wait until none is resting. Until then the session cannot be destroyed."""
+        """Wake the helpers and wait until none rests. Do this before destroying the session."""
         with self._changed:
             self.rest(False)
             self._changed.wait_for(lambda: not self._calls, _PATIENCE_S)

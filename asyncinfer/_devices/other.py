@@ -1,4 +1,4 @@
-"""Any other execution provider, by name: CoreML, TensorRT and so on."""
+"""The device for any other execution provider, such as CoreML or TensorRT, chosen by name."""
 
 import functools
 from collections.abc import Mapping

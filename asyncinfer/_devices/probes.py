@@ -10,7 +10,8 @@ PROBE = (
 )
 PROBE_FEEDS = {"x": np.zeros(1, np.float32)}
 
-# y = Conv(x, x) and z = MatMul(m, m), on floats of any shape. Their libraries load at first use.
+# y = Conv(x, x) and z = MatMul(m, m), on floats of any shape. A provider loads the libraries for
+# these operators at first use, so running this model shows whether they are installed.
 WORKOUT = (
     b'\x08\x08:s\n\x0f\n\x01x\n\x01x\x12\x01y"\x04Conv\n\x11\n\x01m'
     b'\n\x01m\x12\x01z"\x06MatMul\x12\x01gZ\x13\n\x01x\x12\x0e\n\x0c'

@@ -1,4 +1,7 @@
-"""Running one slice of a plan, for the planner's checks and the worker's jobs alike."""
+"""Runs one slice of a plan, and makes up inputs to try a model with.
+
+The planner's checks and the worker's jobs both use `run_slice`, so what is checked is what runs.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +14,19 @@ from .stage import Stage, to_host
 
 Allocate = Callable[[str, np.dtype[Any], Shape], NDArray[Any]]
 FILLS = 1, 0
-"""The integers to make inputs up with, in turn. As an index, 1 may be out of range."""
+"""The values to fill made-up integer inputs with, tried in turn.
+
+0 is the fallback, since 1 may be out of range for an input that is an index.
+"""
 
 
 def run_slice(
     stage: Stage, part: Slice, values: dict[str, Any], options: Any, allocate: Allocate
 ) -> list[Any]:
-    """Advance `values` by one slice. Gives the dead ones, which a GPU may still be reading."""
+    """Run one slice, adding its outputs to `values` and removing those that are no longer needed.
+
+    Gives the removed values. Keep them until the device has finished, as a GPU may still read them.
+    """
     stage.run(values, options)
     for name, output, shape, axis, start in part.pieces:
         band = to_host(values[name])

@@ -1,4 +1,8 @@
-"""Fresh seeds for each session of a model, which would otherwise replay the others' numbers."""
+"""Gives each session of a model its own seeds for random operators.
+
+Otherwise all sessions made from one saved graph would produce the same random numbers. The planner
+gives such nodes a placeholder seed, which is replaced in the graph's bytes for each session.
+"""
 
 import re
 import secrets
@@ -10,9 +14,11 @@ from contextlib import contextmanager
 import onnxruntime as ort
 
 OPEN_SEED = 1234.5679
-"""Marks a node of a saved graph that is to get a seed of its own. Real seeds are whole numbers."""
+"""The placeholder seed. It has a fraction, so that it is not mistaken for a real seed."""
 
-_ATTRIBUTE = b"\n\x04seed\x15"  # The name and the tag of a float: the worker has no `onnx`.
+# The protobuf bytes that precede a `seed` attribute's float value. The worker edits the bytes
+# directly, because it does not import `onnx`.
+_ATTRIBUTE = b"\n\x04seed\x15"
 OPEN_MARK = _ATTRIBUTE + struct.pack("<f", OPEN_SEED)
 _lock = threading.Lock()
 
@@ -26,7 +32,10 @@ def with_fresh_seeds(graph: bytes) -> bytes:
 
 @contextmanager
 def fresh_default_seed() -> Iterator[None]:
-    """For nodes that could not be marked. ORT has one such seed for the whole process."""
+    """Reseed ORT's default while a session is made, for nodes that have no placeholder seed.
+
+    That default is shared by the whole process, hence the lock.
+    """
     with _lock:
         ort.set_seed(secrets.randbits(31))
         yield

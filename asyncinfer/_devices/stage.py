@@ -1,4 +1,8 @@
-"""One session, ready to take its inputs from a job's values and add its outputs to them."""
+"""Runs one ONNX Runtime (ORT) session on a job's tensors.
+
+A job keeps its tensors in a dictionary by name. A stage takes its inputs from that dictionary and
+adds its outputs to it. In this file, "host" means CPU memory as opposed to a GPU's.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnxruntime as ort
 
-# ORT's Python wrappers cost a tenth of a slice, whose work has just pushed them out of the cache.
-# So this file reaches past them to the compiled classes.
+# ORT's Python wrappers would cost a tenth of a slice's time, because each slice pushes them out of
+# the CPU's cache. So this file uses the compiled classes behind them directly.
 from onnxruntime.capi._pybind_state import OrtValue as OrtValue
 
 from .._vocabulary.conforming import NO_TENSOR
@@ -28,7 +32,7 @@ class DevicePointer(NamedTuple):
 
 
 class Uploaded:
-    """An input that lies on both sides, for nodes that read it on either."""
+    """An input with a copy in both CPU and GPU memory, since nodes may read it on either."""
 
     def __init__(self, array: Any, pointer: DevicePointer) -> None:
         self.array, self.pointer, self.shape = array, pointer, pointer.shape
@@ -61,11 +65,11 @@ class Stage:
         self._run_bound = session._sess.run_with_iobinding
         self._memory = ort.OrtDevice.make(*device.memory)._get_c_device()
         self._runs = 0
-        self._homes = dict.fromkeys(self.outputs, _HOST)
+        self._output_devices = dict.fromkeys(self.outputs, _HOST)
         self._read_on_host: dict[str, bool] = {}
         if device.memory[0] != "cpu":
             for name, info in zip(self.outputs, session.get_output_memory_infos(), strict=True):
-                self._homes[name] = _HOST if _is_host(info.name) else self._memory
+                self._output_devices[name] = _HOST if _is_host(info.name) else self._memory
             for arg, info in zip(inputs, session.get_input_memory_infos(), strict=False):
                 self._read_on_host[arg.name] = _is_host(info.name) or not bindable
 
@@ -96,7 +100,7 @@ class Stage:
                 elif value is not None:
                     binding.bind_ortvalue_input(name, on_host(value))
             fresh = []
-            for index, (name, home) in enumerate(self._homes.items()):
+            for index, (name, home) in enumerate(self._output_devices.items()):
                 if type(value := values.get(name)) is InPlace:
                     binding.bind_ortvalue_output(name, value.tensor)
                     continue
@@ -140,7 +144,7 @@ class Stage:
 
 
 def on_host(array: Any) -> OrtValue:
-    """It points into the array, and does not keep that alive."""
+    """Wrap an array without copying it. The caller must keep the array alive."""
     return OrtValue.ortvalue_from_numpy(array, _HOST)
 
 
@@ -157,7 +161,7 @@ def shape_of(value: Any) -> tuple[int, ...]:
 
 
 def type_of(value: Any) -> str:
-    """As `TensorSpec.dtype` names it, without reading the value."""
+    """The value's element type, as `TensorSpec.dtype` names it. The data is not read."""
     if type(value) is OrtValue:
         return TensorSpec("", value.data_type(), None).dtype
     array = value.array if type(value) is Uploaded else value

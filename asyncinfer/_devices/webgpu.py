@@ -1,4 +1,4 @@
-"""WebGPU, through ONNX Runtime's plug-in: any vendor's GPU."""
+"""The WebGPU device, which runs on any vendor's GPU through ONNX Runtime's plug-in."""
 
 import functools
 from collections.abc import Mapping
@@ -13,8 +13,10 @@ from .probes import PROBE, PROBE_FEEDS
 
 _PROVIDER = "WebGpuExecutionProvider"
 _REMEDY = "install your GPU's Vulkan, Direct3D 12 or Metal driver, or use device='cpu'"
-_SLOWER = 3  # Than one core.
-_MICROSOFT = 0x1414
+_SOFTWARE_SLOWDOWN = (
+    3  # An adapter that is this many times slower than one CPU core is taken to be software.
+)
+_MICROSOFT_VENDOR_ID = 0x1414
 
 
 class WebGpu(Device):
@@ -46,11 +48,15 @@ class WebGpu(Device):
 
     @property
     def is_software(self) -> bool:
-        """Dawn picks the adapter itself, and takes a software one where a GPU lacks its driver."""
+        """Whether WebGPU really runs on the CPU.
+
+        Dawn, the WebGPU library, picks the adapter itself, and takes a software one if the GPU
+        lacks its driver. So an adapter that looks real is also timed against the CPU.
+        """
         if _is_emulated(self._adapter):
             return True
         own_ms, core_ms = (device.work_out(size=768, runs=3) for device in (self, Cpu({})))
-        return own_ms > _SLOWER * core_ms
+        return own_ms > _SOFTWARE_SLOWDOWN * core_ms
 
     def adopt(self, array: Any) -> Any:
         if array.dtype.name not in ("float32", "float16") or not array.size:
@@ -58,7 +64,8 @@ class WebGpu(Device):
         return ort.OrtValue.ortvalue_from_numpy(array, *self.memory)._get_c_value()
 
     def finish(self, began: Any) -> float:
-        # The provider has no call that waits. The queue is in order, so reading one number does.
+        # The provider has no call that waits for the GPU. Its queue runs in order, so reading back
+        # the result of a tiny model waits for all earlier work.
         self._fence.run(None, PROBE_FEEDS)
         return super().finish(began)
 
@@ -70,7 +77,9 @@ class WebGpu(Device):
 
 def _is_emulated(adapter: Any) -> bool:
     hardware = adapter.device
-    return bool(hardware.type != ort.OrtHardwareDeviceType.GPU or hardware.vendor_id == _MICROSOFT)
+    return bool(
+        hardware.type != ort.OrtHardwareDeviceType.GPU or hardware.vendor_id == _MICROSOFT_VENDOR_ID
+    )
 
 
 @functools.cache

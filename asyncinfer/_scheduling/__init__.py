@@ -1,4 +1,8 @@
-"""What runs when. Times go in and decisions come out: there is no clock or I/O here."""
+"""The scheduler, which decides which job runs when, and in what form.
+
+The worker passes times in and gets decisions back. Nothing here reads a clock or does I/O, so tests
+can drive the scheduler on a virtual clock. Start reading at `policy.py`.
+"""
 
 from .costs import Cost, SliceCosts
 from .cpu import CpuPolicy

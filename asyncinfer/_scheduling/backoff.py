@@ -1,43 +1,57 @@
-"""How much of each frame inference may use: a ladder of levels, and an account for each.
+"""Decides how much of each frame inference may use, and backs off when frames become late.
 
-The lowest level has the second half of each gap, and the next has whole gaps. Those above overlap
-the frames, on more and more cores. Inference runs at the highest level that is not paused.
+The choices form a ladder of levels. A gap is the time from the end of one frame's work to the
+beginning of the next frame. At the lowest level inference has the second half of each gap, and at
+the next it has whole gaps. The levels above those overlap the frames, on more and more cores.
+Inference runs at the highest level that is not paused.
 
-A late frame is a debt for the level that was in use. From the second debt on, each pauses that
-level for twice as long as the last. Time pays debts off at the tolerated rate, so the pauses grow
-until the level costs just that many frames, and no further.
+Each level has an account, and a late frame adds one debt to the account of the level in use. From
+the second debt on, each debt pauses the level for twice as many frames as the one before. Debts
+also expire at the tolerated rate of late frames, so the pauses grow until the level makes frames
+late at just that rate.
 
-The pauses are also the control group. A frame that is late during one shows that frames are late
-anyway, and pays debts off. The counts behind that fade within seconds, so only frames that lie
-close together are compared.
+The pauses also serve as a control group. A frame that is late while a level is not in use shows
+that frames are late anyway, so it pays off some of that level's debt. The frame counts behind this
+comparison fade within seconds, so only recent frames are compared.
 """
 
 import math
 
 LATE_GAP, GAP, OVERLAP = range(3)
-"""`LATE_GAP` is for rendering that goes on unseen. `OVERLAP` is the lowest level that overlaps."""
+"""The lowest three levels: the second half of each gap, whole gaps, and the gentlest overlap.
 
-_TOLERATED = 0.004
+`LATE_GAP` helps when rendering goes on into the gap in a way that cannot be measured.
+"""
+
+_TOLERATED_SHARE = 0.004
 """The share of all frames that may be late because of inference."""
-_GROWTH = 2
+_PAUSE_GROWTH = 2
 _FADE = 1 - 1 / 128
+"""The frame counts are multiplied by this in each frame, so that old frames stop mattering."""
 _BENEFIT_OF_DOUBT = 2
-"""Chance alone would otherwise keep a game with hitches of its own in pauses for half the time."""
+"""A late frame in the control group pays off this many times its fair share of debt.
+
+With only the fair share, chance would keep a game with hitches of its own paused half the time.
+"""
 _MOST_CREDIT = 6
+"""How far below zero a debt may go."""
 _LIGHTER = 0.85
+"""A debt is forgotten once the host's work per frame falls below this share of what it was."""
 
 
 class Backoff:
+    """The account of one level: its debt in late frames, and how many frames its pause has left."""
+
     def __init__(self, debt: float = 0.0) -> None:
         self._debt = debt
-        self._pause = _GROWTH**debt if debt else 0.0
-        self._with = self._without = 0.0
+        self._pause_frames = _PAUSE_GROWTH**debt if debt else 0.0
+        self._frames_in_use = self._frames_not_in_use = 0.0
         self._late_in_a_row = 0
         self._lightest_ms = math.inf
 
     @property
     def is_paused(self) -> bool:
-        return self._pause >= 1
+        return self._pause_frames >= 1
 
     @property
     def has_harmed(self) -> bool:
@@ -45,27 +59,35 @@ class Backoff:
 
     def judge(self, *, late: bool, in_use: bool, busy_ms: float) -> None:
         """Take in one frame. `busy_ms` is how long the host's frames usually take at present."""
-        self._with = self._with * _FADE + in_use
-        self._without = self._without * _FADE + (not in_use)
-        self._debt -= math.copysign(min(_TOLERATED, abs(self._debt)), self._debt)
-        self._pause -= not in_use
+        self._frames_in_use = self._frames_in_use * _FADE + in_use
+        self._frames_not_in_use = self._frames_not_in_use * _FADE + (not in_use)
+        self._debt -= math.copysign(min(_TOLERATED_SHARE, abs(self._debt)), self._debt)
+        self._pause_frames -= not in_use
         self._late_in_a_row = self._late_in_a_row + 1 if late and not in_use else 0
         if late and in_use:
-            self._debt = min(self._debt + 1, math.log(2 / _TOLERATED, _GROWTH))
+            self._debt = min(self._debt + 1, math.log(2 / _TOLERATED_SHARE, _PAUSE_GROWTH))
             self._lightest_ms = min(self._lightest_ms, busy_ms)
             if self.has_harmed:
-                self._pause = _GROWTH**self._debt
-        elif 0 < self._late_in_a_row <= 2:  # A level load says nothing about ordinary frames.
-            paid = min(_BENEFIT_OF_DOUBT * self._with / self._without, self._debt + _MOST_CREDIT)
+                self._pause_frames = _PAUSE_GROWTH**self._debt
+        elif 0 < self._late_in_a_row <= 2:
+            # A long run of late frames, as when a game loads a scene, pays nothing off. It says
+            # nothing about ordinary frames.
+            paid = min(
+                _BENEFIT_OF_DOUBT * self._frames_in_use / self._frames_not_in_use,
+                self._debt + _MOST_CREDIT,
+            )
             self._debt -= paid
-            self._pause /= _GROWTH**paid
+            self._pause_frames /= _PAUSE_GROWTH**paid
         if self._debt <= 0:
             self._lightest_ms = math.inf
         elif busy_ms < _LIGHTER * self._lightest_ms < math.inf:
-            self._debt = self._pause = 0.0  # The scene that was harmed has gone.
+            # The host's frames are now lighter than those that were harmed, so start afresh.
+            self._debt = self._pause_frames = 0.0
 
 
 class Ladder:
+    """Keeps an account for each level but the lowest, and chooses the level to run at."""
+
     def __init__(self, overlap_levels: int, debt: float = 0.0) -> None:
         """Each level that overlaps starts with `debt`."""
         levels = range(GAP, OVERLAP + overlap_levels)
@@ -73,11 +95,15 @@ class Ladder:
         self.level = self._choose()
 
     def has_harmed(self, used: int | None) -> bool:
-        """Whether a level, or else the least overlap, has lately made frames late."""
+        """Whether the gentlest overlap level, or `used` if higher, has lately made frames late."""
         return any(self._accounts[level].has_harmed for level in (OVERLAP, max(OVERLAP, used or 0)))
 
     def judge(self, *, late: bool, used: int | None, busy_ms: float) -> None:
-        """Take in one frame. It says nothing about the levels below the one that it `used`."""
+        """Record one frame, in which inference ran at the level `used`, or not at all if None.
+
+        The accounts of higher levels are updated too, as the frame is a control for them. The frame
+        says nothing about lower levels.
+        """
         for level, account in self._accounts.items():
             if used is None or level >= used:
                 account.judge(late=late, in_use=level == used, busy_ms=busy_ms)

@@ -1,12 +1,13 @@
-"""Whether inference on the CPU can be the cause of a late frame.
+"""Decides whether inference on the CPU is to blame for a late frame.
 
 Games have hitches of their own, and holding inference back does not cure those. Inference can delay
-a frame in two ways that show. The render thread may wait for a core, which Linux counts. Or it may
-run more slowly, as caches and memory are shared, which shows against frames without inference.
+a frame in two measurable ways. The render thread may have to wait for a core, which Linux counts.
+Or the render thread may run more slowly, because it shares caches and memory with inference. That
+slowdown is measured by comparing with frames that inference did not overlap.
 
-A frame that would have been late without either delay is the game's own. One that those delays
-explain counts as harm. Any other, such as one whose driver was slow, counts only if late frames
-are frequent, or if inference is already known to do harm.
+A frame that would have been late without either delay is the game's own fault. A frame that those
+delays explain counts as harm. Any other late frame, such as one whose graphics driver was slow,
+counts only if late frames are frequent, or if inference is already known to do harm.
 """
 
 import math
@@ -16,12 +17,16 @@ from statistics import median
 from .frames import WAKE_MS, FrameClock, Mark
 
 _NEAR_FRAMES = 15
-"""Frames with and without inference are compared only if they lie so close together."""
+"""Frames with and without inference are compared only if at most this many frames apart."""
 _ASSUMED_SLOWDOWN = 2.0
-"""Until it has been measured, and while there is reason to doubt the measurement."""
+"""How many times slower inference is assumed to make the render thread.
+
+This applies until the slowdown is measured, and is the minimum while inference is under suspicion.
+"""
 _TRIAL_FRAMES = 3
-"""Harm that comes back so soon after a pause is no coincidence."""
-_FREQUENT, _AMONG = 4, 30
+"""If a level that has done harm resumes, a late frame within this many frames is blamed on it."""
+_FREQUENT_COUNT, _FREQUENT_WINDOW = 4, 30
+"""Late frames are frequent if there are four among the last 30."""
 _LEAST_DELAY_MS = 1.0
 
 
@@ -30,12 +35,13 @@ class Blame:
         self._work_with: deque[float] = deque(maxlen=_NEAR_FRAMES)
         self._work_without: deque[float] = deque(maxlen=4)
         self._control_frame, self._slowdown = -math.inf, _ASSUMED_SLOWDOWN
-        self._late_frames: deque[int] = deque(maxlen=_FREQUENT)
+        self._late_frames: deque[int] = deque(maxlen=_FREQUENT_COUNT)
         self._thread_ms = 0.0
         self._delays: deque[tuple[float, float]] = deque(maxlen=32)
         """Times, each with how long the render thread had by then waited for a core."""
 
     def note_delay(self, at_ms: float, total_ms: float) -> None:
+        """Record how long, in total, the render thread had waited for a core by `at_ms`."""
         self._delays.append((at_ms, total_ms))
 
     def judge(
@@ -62,7 +68,9 @@ class Blame:
             return True
 
         self._late_frames.append(frames.count)
-        is_frequent = sum(frames.count - n < _AMONG for n in self._late_frames) == _FREQUENT
+        is_frequent = (
+            sum(frames.count - n < _FREQUENT_WINDOW for n in self._late_frames) == _FREQUENT_COUNT
+        )
         is_suspect = is_frequent or has_harmed
         waited_ms = self._unusual_delay_ms(mark.at_ms - frames.interval_ms)
         slowdown = max(self._slowdown, _ASSUMED_SLOWDOWN * is_suspect) if overlapped else 1.0
@@ -74,7 +82,10 @@ class Blame:
         return is_explained or is_suspect
 
     def _unusual_delay_ms(self, since_ms: float) -> float:
-        """A graphics driver's threads make the render thread wait a little in every frame."""
+        """How much longer than usual the render thread has waited for a core since `since_ms`.
+
+        The usual wait is subtracted, because a graphics driver's threads cause some in every frame.
+        """
         earlier = [reading for reading in self._delays if reading[0] <= since_ms]
         if not earlier:
             return 0.0

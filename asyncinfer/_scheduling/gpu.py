@@ -1,7 +1,8 @@
-"""The policy on a GPU, which has one queue and no priorities.
+"""The scheduling policy for a GPU, which has one queue and no priorities.
 
 Nothing can pre-empt work that a GPU has been handed. So models always run in slices, tasks take
-turns, and inference starts out in the gaps. Overlap is only tried now and then.
+turns, and inference starts out in the gaps between frames. Overlapping the frames is only tried now
+and then. `policy.py` defines the terms used here.
 """
 
 import math
@@ -12,14 +13,14 @@ from .policy import Form, Grant, Policy
 from .queue import Task, TaskPhase
 
 _FIRST_DEBT = 8
-"""Overlap starts with this many late frames against it, and so with a long pause."""
+"""The overlap level starts as if it had made this many frames late, and so with a long pause."""
 
 
 class GpuPolicy(Policy):
     def __init__(
         self, in_flight: int, fps: float | None = None, budget_ms: float | None = None
     ) -> None:
-        """`in_flight` is how many grants the device can have queued."""
+        """`in_flight` is how many grants (permissions to run) the device can have queued."""
         super().__init__(Ladder(overlap_levels=1, debt=_FIRST_DEBT), fps, budget_ms)
         self._in_flight, self._free_at_ms = in_flight, -math.inf
 
@@ -54,12 +55,13 @@ class GpuPolicy(Policy):
             return None
         grant = self.grant_by_frames(task, form, now_ms, max(now_ms, self._free_at_ms))
         if grant and grant.level == LATE_GAP:
-            # Drawing may still be ahead in the queue. Only the end of a slice shows that it is not.
+            # The host's drawing may still be ahead in the GPU's queue, and only the end of a slice
+            # shows that it has finished. So grant one slice at a time.
             return None if self.running else grant._replace(slices=1, until_ms=now_ms)
         return grant
 
     def drawing_ms(self, mark: Mark) -> float:
-        """The host's other threads take nothing from a GPU."""
+        """Only the render thread counts, as the host's other threads do not compete for the GPU."""
         return mark.thread_ms
 
     def counts_as_harm(self, mark: Mark, late: bool | None, used: int | None) -> bool | None:

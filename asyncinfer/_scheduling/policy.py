@@ -1,11 +1,20 @@
-"""What the policies of the CPU and the GPU share: the queue, the budget, and the gaps.
+"""The base of the CPU's and the GPU's scheduling policies, with the rules that they share.
+
+These terms are used throughout the folder:
+
+- A task is one pass through a model. It runs either uncut, or in short pieces called slices.
+- A grant is permission for one task to run, uncut or for some number of slices.
+- A gap is the time from the end of one frame's work to the beginning of the next frame.
+- The level says whether inference overlaps the frames or keeps to the gaps. See `backoff.py`.
+- The floor is the small share of the time that inference gets even when there are no gaps.
+- The allowance is what is left of the user's `budget_ms` in the current frame.
 
 The worker asks three questions in turn. `next_task` says whose turn it is, `forms_for` says how
 that task would best be run, and `grant` says how much of it may run now. While inference overlaps
-the frames, a grant is given at once. Otherwise it is given only for slices that will end before the
-next frame begins, and for a small floor of time that inference gets even when there are no gaps.
+the frames, a grant does not wait for a gap. Otherwise slices are granted if they will end before
+the next frame begins, or if the floor is due.
 
-Events change a policy's state. Questions never do.
+Methods that report events change a policy's state. Methods that ask questions never do.
 """
 
 import math
@@ -19,37 +28,47 @@ from .frames import WAKE_MS, FrameClock, Mark
 from .queue import Queue, Task, TaskPhase
 
 GRANT_MS = 8.0
-"""The most slices granted at once, so that the policy is asked again within a frame."""
+"""The most time granted at once for slices, so that the policy is asked again within a frame."""
 _REPEATS_MS = 50.0
-"""The most uncut runs in a row. Asking costs a millisecond, once they have emptied the caches."""
-_TINY_SHARE = 0.02  # Of a period, for all tiny jobs together.
-_LEAST_GAP = 0.25
-"""Of the time after the end mark. A host with busy threads of its own would seem to leave none."""
+"""The most time granted at once to a task that repeats uncut, such as a language model's reply.
+
+It is long because asking the policy costs a millisecond after a run has emptied the CPU's caches.
+"""
+_TINY_SHARE = 0.02  # The share of a frame period that all tiny jobs together may take.
+_LEAST_GAP_SHARE = 0.25
+"""At least this share of the time after the end mark counts as a gap, whatever the CPU usage.
+
+Otherwise a host with busy threads of its own would seem to leave no gap.
+"""
 _SECOND_MS = 1000.0
 
 
 class Form(NamedTuple):
+    """How a task is run: in slices or uncut, and at which priority."""
+
     sliced: bool
     background: bool
-    """At idle priority, so that any thread that wakes finds a core.
+    """Whether the run has idle priority, so that any other thread that wakes finds a core.
 
-    A run's threads all have one priority, since its caller spins while it waits for the others.
+    All threads of a run have the same priority, since the caller spins while it waits for the rest.
     """
     always_spins: bool = False
-    """Its helper threads spin between nodes even in the background. That is faster, if it may."""
+    """Whether the helper threads spin between nodes even at idle priority, which is faster."""
 
 
 class Grant(NamedTuple):
+    """Permission for one task to run now, in one form."""
+
     task: Task
     form: Form
     slices: int
     began_ms: float
     until_ms: float
-    """No slice but the first may start that would end later."""
+    """After the first slice, a slice may start only if it is expected to end by this time."""
     level: int | None
-    """The ladder's level. None if it was granted with no regard to frames."""
+    """The level that the grant was given at, or None if frames were not taken into account."""
     is_short: bool = False
-    """It is too short to matter to a frame or to another job."""
+    """Whether the run is too short to matter to a frame or to another job."""
 
 
 class Policy(ABC):
@@ -58,11 +77,11 @@ class Policy(ABC):
         self.queue = Queue()
         self.running: dict[Task, Grant] = {}
         self.long_priorities: list[int] = []
-        """Of each running task that is neither short nor leaving, in rising order."""
+        """The priorities, in rising order, of the tasks in phase RUNNING that are not short."""
         self.gpu_tail_ms = 0.0
         """How long the GPU goes on drawing after a frame's end mark, where that is measured."""
         self.is_hurried = False
-        """The host is waiting for a job, so there is no frame to spare."""
+        """Whether the render thread is waiting for a job, so that holding back helps no frame."""
         self.ladder = ladder
         self.allowance_ms = self.budget_ms = budget_ms or math.inf
         self._floor_due_ms = self._harmed_ms = -math.inf
@@ -71,7 +90,7 @@ class Policy(ABC):
         # What has happened since the frame began.
         self._used_level: int | None = None
         self._tiny_ms = 0.0
-        self._gap_is_used = self._is_excused = False
+        self._gap_is_used = self._frame_is_excused = False
 
     # Events.
 
@@ -84,34 +103,37 @@ class Policy(ABC):
         late = self.frames.begin(mark.at_ms, self.drawing_ms(mark), disturbed=used is not None)
         overlapped = used is not None and used >= OVERLAP
         counts = self.counts_as_harm(mark, late, used)
-        if counts is not None and not self._is_excused:
+        if counts is not None and not self._frame_is_excused:
             if counts and overlapped and self.ladder.level < OVERLAP:
-                self._harmed_ms = mark.at_ms  # A run that was left to finish has cost a frame.
+                # The ladder has backed off, but a run that was left to finish has made another
+                # frame late. `should_abandon` stops such runs.
+                self._harmed_ms = mark.at_ms
             self.ladder.judge(late=counts, used=used, busy_ms=self.frames.busy_ms)
         self._used_level, self._tiny_ms = None, 0.0
-        self._is_excused = self.is_hurried = False
+        self._frame_is_excused = self.is_hurried = False
         self.allowance_ms = min(self.budget_ms, self.allowance_ms + self.budget_ms)
         for grant in self.running.values():
             self._note_use(grant)
         self.planning(self._is_planning)
 
     def withdraw(self, task: Task) -> None:
-        """It has been cancelled, but may take long to leave its node."""
+        """Take a cancelled task off the queue. It may stay in `running` until its node ends."""
         task.phase = TaskPhase.LEAVING
         self.queue.discard(task)
-        self._recount()
+        self._update_long_priorities()
 
     def set_priority(self, task: Task, priority: int) -> None:
         self.queue.discard(task)
         task.priority = priority
         self.queue.add(task)
-        self._recount()
+        self._update_long_priorities()
 
     def hurry(self) -> None:
-        self.is_hurried = self._is_excused = True
+        """Report that the render thread waits for a job. This frame is not blamed on inference."""
+        self.is_hurried = self._frame_is_excused = True
 
     def add(self, task: Task, now_ms: float) -> None:
-        if not self.queue:  # Time with nothing to run earns nothing.
+        if not self.queue:  # Time with nothing to run does not count towards the floor.
             self._floor_due_ms = max(self._floor_due_ms, now_ms + 2 * self.frames.period_ms)
         self.queue.add(task)
 
@@ -120,31 +142,36 @@ class Policy(ABC):
         self._tiny_ms += grant.task.cost.most_ms * grant.is_short
         self._gap_is_used |= not grant.is_short
         self._note_use(grant)
-        self._recount()
+        self._update_long_priorities()
 
     def finished(self, grant: Grant, took_ms: float, now_ms: float) -> None:
         """Report a grant as over, however it ended, after the marks that came during it."""
         task = grant.task
         del self.running[task]
-        self._recount()
+        self._update_long_priorities()
         if task.phase is not TaskPhase.LEAVING:
             task.phase = TaskPhase.READY
         task.cost.tried_ms = now_ms
         self.queue.charge(task, took_ms)
         if grant.level is not None or (grant.is_short and self.frames.is_running(now_ms)):
             self.allowance_ms -= took_ms
-            # A turn that is due may wait a period for a gap, and loses nothing by that.
+            # Put off the floor's next turn in proportion to the time just used. A turn may have
+            # waited up to a period for a gap, and that wait is not held against it.
             since_ms = max(self._floor_due_ms, grant.began_ms - self.frames.period_ms)
             earned_ms = since_ms + took_ms / FLOOR
             self._floor_due_ms = min(earned_ms, now_ms + max(STOPPED_MS, took_ms / FLOOR))
 
     def planning(self, is_running: bool) -> None:
+        """Report whether the planner is running, since it can make frames late as jobs can."""
         self._is_planning = is_running
         if is_running:
             self._use(self.level)
 
     def steered(self) -> None:
-        """Threads now have the cores of this level. Frames up to now ran on the level before."""
+        """Report that the threads have been moved to the cores of the current level.
+
+        Until then, frames are charged to the previous level, whose cores were still in use.
+        """
         self._steered_level = max(OVERLAP, self.level)
         for grant in self.running.values():
             self._note_use(grant)
@@ -157,19 +184,22 @@ class Policy(ABC):
 
     @abstractmethod
     def forms_for(self, task: Task, now_ms: float) -> list[Form]:
-        """The best form for the task, then those that will do until that one is ready."""
+        """The forms for the task: the best first, then those that will do until it is ready."""
 
     @abstractmethod
     def grant(self, task: Task, form: Form, now_ms: float) -> Grant | None:
-        """What the task may run now, in a form that is ready. None is to wait."""
+        """What the task may run now, in a form that is ready. None means that it must wait."""
 
     @abstractmethod
     def drawing_ms(self, mark: Mark) -> float:
-        """The host's processor time that a gap must wait out."""
+        """The host's processor time so far, counting only work that competes with this device."""
 
     @abstractmethod
     def counts_as_harm(self, mark: Mark, late: bool | None, used: int | None) -> bool | None:
-        """Whether the ladder is to take the frame that has ended as late. None leaves it out."""
+        """Whether the frame that just ended counts against the level `used`.
+
+        None leaves the frame out of the ladder's accounts altogether.
+        """
 
     # Questions.
 
@@ -183,7 +213,7 @@ class Policy(ABC):
         return "overlap" if self.level >= OVERLAP else "gaps only"
 
     def is_free(self, now_ms: float) -> bool:
-        """There are no frames to spare."""
+        """Whether inference may ignore frames, because none come or the host waits for a job."""
         return self.is_hurried or not self.frames.is_running(now_ms)
 
     def prefers_idle(self, now_ms: float) -> bool:
@@ -191,11 +221,14 @@ class Policy(ABC):
         return self.frames.is_running(now_ms)
 
     def keeps_quiet(self) -> bool:
-        """Whether to pause while the period is measured. During an uncut run that gains nothing."""
+        """Whether inference should pause so that the frame period can be measured.
+
+        An uncut run cannot be paused, so holding other work back during one would gain nothing.
+        """
         return self.frames.wants_quiet and all(g.form.sliced for g in self.running.values())
 
     def is_tiny(self, task: Task, now_ms: float) -> bool:
-        """It is so short that it may run in the middle of a frame."""
+        """Whether the task is so short that it may run in the middle of a frame."""
         has_frames = self.frames.is_running(now_ms)
         most_ms = self.frames.period_ms * _TINY_SHARE - self._tiny_ms if has_frames else QUICK_MS
         return task.cost.most_ms <= most_ms and task.is_one_run
@@ -212,11 +245,11 @@ class Policy(ABC):
         return grant.level is None or grant.level >= OVERLAP > self.level
 
     def should_abandon(self, grant: Grant, now_ms: float) -> bool:
-        """Whether to stop an uncut run, and start it again as the policy would now have it."""
+        """Whether to stop an uncut run and start it again in the form that now suits it."""
         if grant.form.sliced or self.is_free(now_ms) or now_ms < grant.until_ms:
             return False
         if grant.level is None and (not grant.form.background or self.budget_ms < math.inf):
-            return True  # It began before the frames did, or was thought to be short.
+            return True  # The run began before the frames did, or was wrongly expected to be short.
         is_harmful = grant.level != LATE_GAP and grant.began_ms < self._harmed_ms
         return is_harmful and grant.task.slices is not None
 
@@ -228,7 +261,8 @@ class Policy(ABC):
         """The tasks that would miss their deadline even if they ran from now on."""
 
         def needs_ms(task: Task) -> float:
-            # A task that is dropped corrects no estimate, so one a second is given its chance.
+            # A dropped task never corrects its cost estimate. So an estimate that has not been
+            # tested for a second is ignored, which lets a task try.
             is_credible = now_ms < task.cost.tried_ms + _SECOND_MS and task not in self.running
             return task.remaining_ms * is_credible
 
@@ -245,13 +279,17 @@ class Policy(ABC):
             return not self.keeps_quiet()
         frames = self.frames
         if frames.shortest_period_ms - frames.busy_ms < 2 * FLOOR * frames.period_ms:
-            # With the floor alone, a first result could be minutes away.
-            return now_ms % _SECOND_MS < _LEAST_GAP * _SECOND_MS
+            # The gaps are too small to plan in. With only the floor's share, a first result could
+            # be minutes away, so the planner gets a quarter of each second.
+            return now_ms % _SECOND_MS < _LEAST_GAP_SHARE * _SECOND_MS
         opens_ms, closes_ms = self._gap(GAP)
         return opens_ms <= now_ms < closes_ms - WAKE_MS
 
     def next_look_ms(self, now_ms: float, *, is_waiting: bool) -> float:
-        """When an answer could next change with no event. `is_waiting` is for leave to run."""
+        """The next time at which the policy's answers could change without any event.
+
+        `is_waiting` says that some work is waiting for permission to run.
+        """
         times_ms = [task.deadline_ms for task in self.queue.timed]
         frames, level = self.frames, self.level
         is_restricted = level < OVERLAP or frames.wants_quiet or self.allowance_ms <= 0
@@ -263,12 +301,13 @@ class Policy(ABC):
                 times_ms.append(closes_ms - WAKE_MS)
         return min((at_ms for at_ms in times_ms if at_ms > now_ms), default=math.inf)
 
-    # For the two policies to build their answers from.
+    # Helpers from which the two policies build their answers.
 
     def waits_for(self, task: Task, other: Task) -> bool:
         """Whether a task must wait for a running one, where they take turns."""
         if other.phase is TaskPhase.LEAVING or task.outranks(other):
-            return False  # One that has been cancelled may take long to leave its node.
+            # A cancelled task is not waited for, since its current node may take long to end.
+            return False
         if task.priority < other.priority or other.phase is TaskPhase.LAUNCHED:
             return task.priority < other.priority
         return self.running[other].form.sliced or task.flow == other.flow
@@ -304,12 +343,14 @@ class Policy(ABC):
                 return granted(level, min(limit_ms, closes_ms))
             at_the_top = not self._gap_is_used and now_ms < (opens_ms + closes_ms) / 2
             if at_the_top and form.sliced and level == GAP:
-                return granted(level, now_ms)  # No later gap would hold this slice any better.
+                # The slice does not fit, but this gap is still unused and in its first half. No
+                # later gap would hold the slice any better.
+                return granted(level, now_ms)
         if start_ms == now_ms >= self._floor_due_ms + frames.is_open * frames.period_ms:
             return granted(LATE_GAP, now_ms)
         return None
 
-    def _recount(self) -> None:
+    def _update_long_priorities(self) -> None:
         tasks = (task for task, grant in self.running.items() if not grant.is_short)
         self.long_priorities = sorted(t.priority for t in tasks if t.phase is TaskPhase.RUNNING)
 
@@ -319,7 +360,7 @@ class Policy(ABC):
         end_ms, closes_ms = frames.end_ms, frames.begin_ms + frames.shortest_period_ms
         if frames.is_open:
             return closes_ms, closes_ms
-        tail_ms = min(frames.tail_ms, (1 - _LEAST_GAP) * (closes_ms - end_ms))
+        tail_ms = min(frames.tail_ms, (1 - _LEAST_GAP_SHARE) * (closes_ms - end_ms))
         opens_ms = end_ms + max(tail_ms, self.gpu_tail_ms)
         return opens_ms if level == GAP else (opens_ms + closes_ms) / 2, closes_ms
 

@@ -1,4 +1,9 @@
-"""Which job is next: the highest priority; then the least slack; then the least served model."""
+"""The queue of tasks, which decides whose turn is next.
+
+The highest priority goes first. Within a priority, tasks with deadlines go in order of least slack,
+which is the time that a task can still afford to wait. The other tasks are grouped in flows,
+usually one for each model, and the flow that has had the least time goes first.
+"""
 
 import enum
 import itertools
@@ -7,8 +12,11 @@ from collections.abc import Iterator
 
 from .costs import Cost, SliceCosts
 
-_PATIENCE_MS = 100.0
-"""How far jobs with deadlines may get ahead of their equals without one."""
+_MOST_LEAD_MS = 100.0
+"""How much more time tasks with deadlines may get than those of equal priority without one.
+
+This also limits how far one flow's served time can get ahead of another's.
+"""
 
 
 class TaskPhase(enum.Enum):
@@ -35,16 +43,16 @@ class Task:
 
     phase = TaskPhase.READY
     slices: SliceCosts | None = None
-    """None while there is no plan to cut it by."""
+    """The cost of each slice, or None while there is no plan to cut the model by."""
     next = 0
-    """The slice that it has come to."""
+    """The index of the next slice to run."""
     has_pictures = False
-    """Its inputs have yet to be resized, which its cost does not count."""
+    """Whether input pictures have yet to be resized. `cost` does not include that time."""
     must_slice = False
     pipelines = False
-    """Its device can queue another task behind it."""
+    """Whether the device can queue another task behind this one."""
     repeats = False
-    """Uncut, it runs the model again and again for as long as it is granted."""
+    """Whether an uncut grant runs the model again and again, as for the tokens of a reply."""
 
     def __init__(
         self,
@@ -56,7 +64,7 @@ class Task:
         deadline_ms: float = math.inf,
     ) -> None:
         self.cost = cost
-        """Shared with the tasks of like shapes."""
+        """The cost estimate, which is shared with the model's tasks of similar input shapes."""
         self.model_number, self.flow = model_number, flow
         """Tasks of one flow start in order. Flows of one priority get equal time."""
         self.slice_ms, self.priority, self.deadline_ms = slice_ms, priority, deadline_ms
@@ -68,18 +76,18 @@ class Task:
 
     @property
     def is_one_run(self) -> bool:
-        """Whether its `cost` is all that a grant would take."""
+        """Whether a grant would be one plain, uncut run, so that `cost` covers all of it."""
         return not (self.must_slice or self.next or self.has_pictures or self.repeats)
 
     def slices_within(self, spare_ms: float) -> int:
-        """How many of its next slices fit, and at least one."""
+        """How many of the task's next slices fit in `spare_ms`. The answer is at least one."""
         assert self.slices is not None
         totals_ms = itertools.accumulate(self.slices.usual_ms[self.next :])
         return max(1, sum(1 for _ in itertools.takewhile(lambda ms: ms <= spare_ms, totals_ms)))
 
     @property
     def remaining_ms(self) -> float:
-        """At the least."""
+        """An optimistic estimate of the time that the task still needs."""
         if not self.next or self.slices is None:
             return self.cost.least_ms
         return min(self.cost.least_ms, sum(self.slices.usual_ms[self.next :]))
@@ -109,7 +117,7 @@ class _Tier:
         if not self.timed:
             return heads
         timed = sorted(self.timed, key=lambda task: task.deadline_ms - task.remaining_ms)
-        return heads + timed if self.timed_lead_ms >= _PATIENCE_MS else timed + heads
+        return heads + timed if self.timed_lead_ms >= _MOST_LEAD_MS else timed + heads
 
 
 class Queue:
@@ -139,7 +147,8 @@ class Queue:
             tier.timed[task] = self.timed[task] = None
             return
         if task.flow not in tier.flows:
-            # A model earns no credit while it has nothing to run.
+            # A new flow starts level with the least served one, so that it earns no credit for the
+            # time in which it had nothing to run.
             tier.served_ms[task.flow] = min(tier.served_ms.values(), default=0.0)
             tier.flows[task.flow] = {}
         tier.flows[task.flow][task] = None
@@ -159,13 +168,15 @@ class Queue:
             del self._tiers[task.priority]
 
     def charge(self, task: Task, took_ms: float) -> None:
+        """Count the time that a task has run against its flow, or against tasks with deadlines."""
         if task not in self._tasks:
             return
         tier = self._tiers[task.priority]
         if task in self.timed:
             tier.timed_lead_ms = tier.timed_lead_ms + took_ms if tier.flows else 0.0
         else:
-            # Nor does one earn more than a little while it waits for a plan.
-            most_ms = min(tier.served_ms.values()) + max(took_ms, _PATIENCE_MS)
+            # Limit this flow's lead. Otherwise a flow that is blocked, say waiting for a plan,
+            # would build up credit and later shut the others out.
+            most_ms = min(tier.served_ms.values()) + max(took_ms, _MOST_LEAD_MS)
             tier.served_ms[task.flow] = min(tier.served_ms[task.flow] + took_ms, most_ms)
             tier.timed_lead_ms = max(0.0, tier.timed_lead_ms - took_ms)

@@ -1,1 +1,4 @@
-"""Getting messages, tensors and frame marks from one process to another without waiting."""
+"""Moves messages, tensors and frame marks between processes without making the host wait.
+
+This folder also starts the child processes, and holds the code that differs by operating system.
+"""

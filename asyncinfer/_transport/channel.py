@@ -1,4 +1,8 @@
-"""Messages over a socket, with neither sending nor receiving ever waiting."""
+"""Sends messages between two processes over a non-blocking socket.
+
+Messages go in batches, each encoded with msgpack and preceded by its length. Large tensors stay in
+shared memory, and a message only says where they lie.
+"""
 
 import errno
 import mmap
@@ -26,10 +30,11 @@ from .._vocabulary.messages import (
 from . import system
 from .memory import Arena
 
-_HEADER = 8
-_FULL = errno.EMSGSIZE, errno.ENOBUFS  # How macOS says so when a descriptor is to go along.
-_NONE = array("i")
-# The hooks are for the error that a job may end with.
+_HEADER_BYTES = 8
+# macOS reports a full socket with these errors when a file descriptor is being sent.
+_SOCKET_FULL = errno.EMSGSIZE, errno.ENOBUFS
+_NO_DESCRIPTORS = array("i")
+# The hooks pickle the exception that a job may end with, which msgpack cannot encode.
 _encode = msgspec.msgpack.Encoder(enc_hook=pickle.dumps).encode
 _decode = msgspec.msgpack.Decoder(
     list[Submit | Ended | Tokens | Release | Cancel | Pickled],
@@ -38,19 +43,22 @@ _decode = msgspec.msgpack.Decoder(
 
 
 class _Parcel(NamedTuple):
+    """One encoded batch of messages. `sent` has the number of bytes that each send took."""
+
     data: bytes
     descriptors: list[int]
     sent: list[int]
 
 
 class Channel:
-    """One end of a private socket pair. Its owner locks it; the two directions are independent.
+    """One end of a private socket pair.
 
-    Segments of `arena` are shown to the peer ahead of any message that could mention them.
+    The owner does any locking. Sending and receiving are independent of each other. Each new
+    segment of `arena` is announced to the peer before any message that could refer to it.
 
-    Ctrl-C must neither lose bytes nor repeat them. Python handles signals only around calls and
-    loops, so what the socket gives is stored by the call that gets it, and moved on by statements
-    that have neither.
+    A KeyboardInterrupt must neither lose bytes nor repeat them. Python runs signal handlers only
+    around calls and loops. So a socket call's result is stored by the same `extend` call that
+    triggers it, and is then moved on by statements that contain no call or loop.
     """
 
     def __init__(self, sock: socket.socket, arena: Arena, outbox: list[Any] | None = None) -> None:
@@ -58,15 +66,15 @@ class Channel:
         self.socket = sock
         self.peer_memory: dict[int, mmap.mmap] = {}
         self.mail: deque[Any] = deque()
-        """What `read` has found."""
+        """The messages that `read` has decoded and the owner has yet to take."""
         self._arena = arena
-        self._shown = 0
+        self._segments_announced = 0
         self._posted = [] if outbox is None else outbox
         self._parcels: deque[_Parcel] = deque()
         self._inbox = bytearray()
         self._received: list[system.Received] = []
         self._descriptors = array("i")
-        """Of each of the peer's segments, where the system has them."""
+        """The file descriptor of each of the peer's segments. Windows uses names instead."""
 
     def post(self, message: Message) -> None:
         """Queue a message for the next `flush`."""
@@ -82,9 +90,9 @@ class Channel:
     def flush(self) -> bool:
         """Send what the socket has room for, and say whether that was everything."""
         if self._posted:
-            while self._shown < len(self._arena.segments):
-                segment = self._arena.segments[self._shown]
-                notice = NewSegment(self._shown, len(segment.memory), segment.name)
+            while self._segments_announced < len(self._arena.segments):
+                segment = self._arena.segments[self._segments_announced]
+                notice = NewSegment(self._segments_announced, len(segment.memory), segment.name)
                 self._wrap([notice], [] if segment.descriptor is None else [segment.descriptor])
             self._wrap(self._posted, [])
         try:
@@ -99,7 +107,7 @@ class Channel:
         except BlockingIOError:
             return False
         except OSError as error:
-            if error.errno in _FULL:
+            if error.errno in _SOCKET_FULL:
                 return False
             self._parcels.clear()  # The peer has gone, which the reading side will report.
         return True
@@ -108,10 +116,10 @@ class Channel:
         body = _encode(
             [m if isinstance(m, Compact) else Pickled(pickle.dumps(m)) for m in messages]
         )
-        parcel = _Parcel(len(body).to_bytes(_HEADER) + body, descriptors, [])
+        parcel = _Parcel(len(body).to_bytes(_HEADER_BYTES) + body, descriptors, [])
         is_notice = messages is not self._posted
         self._parcels += (parcel,)
-        self._shown += is_notice
+        self._segments_announced += is_notice
         del messages[:]
 
     def read(self) -> None:
@@ -120,14 +128,16 @@ class Channel:
         while True:
             if received:
                 data, controls, *_ = received[0]
-                descriptors = array("i", b"".join([c[2] for c in controls])) if controls else _NONE
+                descriptors = (
+                    array("i", b"".join([c[2] for c in controls])) if controls else _NO_DESCRIPTORS
+                )
                 if not data:
                     raise EOFError
                 inbox += data
                 self._descriptors += descriptors
                 del received[0]
-            while len(inbox) >= (end := _HEADER + int.from_bytes(inbox[:_HEADER])):
-                messages: list[Any] = _decode(inbox[_HEADER:end])
+            while len(inbox) >= (end := _HEADER_BYTES + int.from_bytes(inbox[:_HEADER_BYTES])):
+                messages: list[Any] = _decode(inbox[_HEADER_BYTES:end])
                 for index, message in enumerate(messages):
                     if type(message) is Pickled:
                         messages[index] = pickle.loads(message.data)
@@ -160,7 +170,7 @@ class Channel:
                 os.close(descriptor)
 
     def send_waiting(self, message: Message) -> None:
-        """For the worker and the planner, which may wait."""
+        """Send a message, waiting for room. Only the worker and the planner may wait like this."""
         self.post(message)
         while not self.flush():
             select.select([], [self.socket], [])
@@ -182,7 +192,7 @@ class Bell:
         try:
             self._button.send(b"!")
         except OSError:
-            pass  # It is ringing already, or nobody listens any more.
+            pass  # The bell is ringing already, or nobody listens any more.
 
     def silence(self) -> None:
         self.socket.recv(4096)

@@ -1,4 +1,4 @@
-"""Starting the worker and the planner."""
+"""Starts the worker and the planner as child processes, with a suitable Python interpreter."""
 
 import importlib
 import os
@@ -25,18 +25,20 @@ def start(module: str, sock: socket.socket, log: IO[bytes] | None) -> subprocess
     }
     command = [sys.executable]
     if not getattr(sys, "frozen", False):
-        # The child finds what the host finds, but a script's neighbours must not shadow it.
+        # The child gets the host's import path, but without the script's folder and the working
+        # directory. A user's file there could shadow a module that the child needs.
         home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         script_folder = os.path.dirname(os.path.realpath((sys.argv or [""])[0]))
         neighbours = script_folder, os.getcwd()
         paths = [p for p in map(os.path.abspath, map(str, sys.path)) if p not in neighbours]
-        if home not in paths:  # It goes last, unless another copy of the package would be found.
+        if home not in paths:
+            # This package's folder goes last, unless another copy would then be found first.
             copies = (i for i, path in enumerate(paths) if os.path.isdir(f"{path}/asyncinfer"))
             paths.insert(next(copies, len(paths)), home)
         env["PYTHONPATH"] = os.pathsep.join(paths)
         command = [_interpreter(), "-P", "-m", module]
-    # gevent starts a process with `os.fork`, whose hooks close every socket that a runtime holds.
-    # They do not know of this copy.
+    # gevent starts a process with `os.fork`, and our fork hooks close every socket that a runtime
+    # holds. So the child is given a duplicate, which those hooks do not know about.
     with sock, sock.dup() as copy:
         return system.start(command, env, copy, log)
 
@@ -71,7 +73,10 @@ def _is_named_python(path: str | None) -> bool:
 
 
 def take_over_if_child() -> None:
-    """A frozen application is its own interpreter. Started as a child, it must not run itself."""
+    """In a frozen application that was started as a child, run the child's module and exit.
+
+    A frozen application is its own interpreter, so the child would otherwise run the application.
+    """
     if getattr(sys, "frozen", False) and (module := os.environ.pop(ROLE, None)) in _MODULES:
         try:
             importlib.import_module(f"{module}.__main__").main()

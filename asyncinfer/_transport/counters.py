@@ -1,7 +1,8 @@
-"""Numbers in shared memory, for what changes too often to be worth a message.
+"""Numbers that the host and the worker share in memory, as they change too often for messages.
 
-There are single counters and two rings. The host writes its frame marks to one ring, where even
-marks begin a frame and odd ones end it. The worker writes samples of its activity to the other.
+There are single counters and two ring buffers. The host writes a mark, which is a timestamp, to one
+ring whenever a frame begins or ends. Even marks begin a frame and odd marks end it. The worker
+writes samples of its activity to the other ring.
 """
 
 import mmap
@@ -34,11 +35,11 @@ class Sample(NamedTuple):
     gap_wait_ms: float
     """How long a job was ready but held back for the sake of frames."""
     budget_wait_ms: float
-    """The same, because `budget_ms` was spent."""
+    """How long a job was ready but held back because `budget_ms` was spent."""
     compute_ms: float
-    """Of the runs that ended."""
+    """The computing time of the runs that ended during this sample."""
     runs: float
-    """How many are under way, not counting very short ones."""
+    """How many runs are under way, not counting very short ones."""
     running_jobs: float
     waiting_jobs: float
     overlaps: float
@@ -49,15 +50,15 @@ class Sample(NamedTuple):
     """The number of a model whose jobs all wait for those of another, or 0."""
     our_cores: float
     others_cores: float
-    """What programs other than the host and the worker use."""
+    """How many cores are used by programs other than the host and the worker."""
     is_full: float
     """1 if no core is to be had."""
 
 
 KEPT_FRAMES, _KEPT_SAMPLES = 4096, 256
-_RING, _MOST_TAKEN = 2 * KEPT_FRAMES, 256
+_RING_MARKS, _MOST_MARKS_TAKEN = 2 * KEPT_FRAMES, 256
 _RING_START = 16
-_SAMPLES_START = _RING_START + 3 * _RING
+_SAMPLES_START = _RING_START + 3 * _RING_MARKS
 BYTES = 8 * (_SAMPLES_START + _KEPT_SAMPLES * len(Sample._fields))
 
 
@@ -68,7 +69,7 @@ class Counters:
 
     def mark(self, at_ms: float) -> None:
         cells, number = self.cells, self.written
-        cells[cell := _RING_START + number % _RING * 3] = at_ms
+        cells[cell := _RING_START + number % _RING_MARKS * 3] = at_ms
         # On Linux, reading these clocks can make a thread lose its core. That must not happen
         # just before the swap, so only a frame's beginning reads them.
         if not number % 2:
@@ -78,10 +79,10 @@ class Counters:
         cells[MARKS] = self.written = number + 1
 
     def latest_frame(self) -> tuple[float, float | None, int]:
-        """When it began, when it ended if it has, and the CPU that draws it."""
+        """When the latest frame began, when it ended (None if open), and the CPU drawing it."""
         cells = self.cells
         written = int(cells[MARKS])
-        begin = _RING_START + (written - 1) // 2 * 2 % _RING * 3
+        begin = _RING_START + (written - 1) // 2 * 2 % _RING_MARKS * 3
         return cells[begin], None if written % 2 else cells[begin + 3], int(cells[RENDER_CPU])
 
     def has_marks(self) -> bool:
@@ -90,9 +91,9 @@ class Counters:
     def take_marks(self) -> Iterator[tuple[bool, float, float, float]]:
         """Yield for each new mark whether it begins a frame, its time, and its `processor_ms`."""
         cells, written = self.cells, int(self.cells[MARKS])
-        first, self._read = max(self._read, written - _MOST_TAKEN), written
+        first, self._read = max(self._read, written - _MOST_MARKS_TAKEN), written
         for number in range(first, written):
-            cell = _RING_START + number % _RING * 3
+            cell = _RING_START + number % _RING_MARKS * 3
             yield number % 2 == 0, cells[cell], cells[cell + 1], cells[cell + 2]
 
     def frames(self, first: int, stop: int) -> NDArray[np.float64]:
@@ -107,7 +108,10 @@ class Counters:
         self.cells[SAMPLES] = count + 1
 
     def samples(self) -> NDArray[np.float64]:
-        """A row for each recent `Sample`, oldest first, less the one that is overwritten next."""
+        """A row for each recent `Sample`, oldest first.
+
+        The slot that the worker writes next is left out, since it may be half overwritten.
+        """
         count = int(self.cells[SAMPLES])
         ring = np.asarray(self.cells[_SAMPLES_START:]).reshape(_KEPT_SAMPLES, -1)
         return ring.take(np.arange(max(0, count - _KEPT_SAMPLES + 1), count), 0, mode="wrap")

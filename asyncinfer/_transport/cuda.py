@@ -14,14 +14,14 @@ _HANDLE_BYTES = 64
 
 
 def load_driver() -> None:
-    """The bindings look up their functions at the first call. Raises if there is no driver."""
+    """Make the bindings load the driver now, as they do at their first call. Raises if none."""
     cu.cuDriverGetVersion()
 
 
 class Driver:
-    """A stream of its own in a device's primary context, which ONNX Runtime uses too.
+    """Owns one CUDA stream in a device's primary context, which ONNX Runtime uses too.
 
-    Other calls leave the thread's current context as it was, so any thread may call.
+    Any thread may call, since every method but `make_current` restores the thread's context.
     """
 
     def __init__(self, index: int) -> None:
@@ -37,7 +37,7 @@ class Driver:
         _checked(cu.cuDevicePrimaryCtxRelease(self._device))
 
     def make_current(self) -> None:
-        """For the calls that ONNX Runtime makes on this thread."""
+        """Make this context current, for the CUDA calls that ONNX Runtime makes on this thread."""
         _checked(cu.cuCtxSetCurrent(self._context))
 
     def event(self) -> Any:
@@ -116,7 +116,7 @@ class Driver:
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
-    """The first value of a driver call, whose status comes ahead of its values."""
+    """Raise if a driver call failed, or give its first value. The bindings put the status first."""
     if result[0]:
         raise DeviceError(f"the CUDA driver reported {result[0].name}")
     return result[1] if len(result) > 1 else None

@@ -1,7 +1,8 @@
-"""What changes when gevent has patched the standard library. It is not imported here.
+"""Support for applications in which gevent has patched the standard library.
 
-Once it has, the runtime's threads are greenlets. They take turns with the application's on one real
-thread, whenever those wait, and unlike threads they live on in a forked child.
+After patching, the runtime's threads are greenlets. They share one real thread with the
+application's greenlets, and run whenever those wait. Unlike threads, they live on in a forked
+child. This file never imports gevent, and only looks whether the application has.
 """
 
 import sys

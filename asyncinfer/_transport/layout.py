@@ -12,7 +12,10 @@ from pathlib import Path
 from .._vocabulary.machine import Machine
 
 _SLOW_CAPACITY = 0.6
-"""Of the fastest core's. Arm's middle cores have more, and its little ones less."""
+"""A core is slow if it has less than this share of the fastest core's capacity.
+
+Arm's middle cores lie above this share, and its little cores below.
+"""
 
 
 def this_machine() -> Machine:
@@ -34,7 +37,10 @@ def this_machine() -> Machine:
 
 
 def read_windows(records: bytes, allowed: Collection[int]) -> Machine:
-    """From `SYSTEM_CPU_SET_INFORMATION` records. A process starts in one processor group."""
+    """Read the layout from `SYSTEM_CPU_SET_INFORMATION` records.
+
+    Only processor group 0 is read, since a process starts in a single group.
+    """
     cores, classes, start = defaultdict(set), {}, 0
     while start < len(records):
         size, group, cpu, core, speed_class = struct.unpack_from("<I8xHBB2xB", records, start)
@@ -64,7 +70,7 @@ def read_linux(root: Path, allowed: set[int]) -> Machine:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's folders and those above them, in cgroups of version 1 and of version 2."""
+    """Yield this process's cgroup folders and their ancestors, for cgroup versions 1 and 2."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -85,7 +91,7 @@ def _spare_threads(cgroup: Path) -> float:
 
 
 def _cpu_list(path: Path) -> set[int]:
-    """From text such as `0-3,8`."""
+    """Read a set of CPUs from a file with text such as `0-3,8`."""
     ranges = (part.split("-") for part in _text(path).split(",") if part)
     return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
 
@@ -95,7 +101,7 @@ def _number(path: Path, otherwise: float = math.inf) -> float:
 
 
 def _text(path: Path) -> str:
-    """Kernels and sandboxes differ in which of these files they have."""
+    """Read a file, or give "" if that fails. Kernels and sandboxes differ in which they have."""
     try:
         return path.read_text().strip()
     except OSError:

@@ -1,7 +1,8 @@
-"""Giving a block of shared memory back once no array lies in it, here or in a forked child.
+"""Releases a block of shared memory once no array uses it, here or in a forked child.
 
-A child has the very same pages, and not a copy. So a block that was in use at a fork stays taken
-until that child has gone, which shows as the end of a pipe that it inherited.
+A lease ties a block to the array that lies in it. A forked child sees the same shared pages, not a
+copy, so a block that was in use at a fork must not be reused until that child has exited. Each such
+child inherits the writing end of a pipe, and end-of-file on the pipe shows that it has gone.
 """
 
 import os
@@ -22,7 +23,7 @@ from .locks import RealLock
 class _Fork:
     def __init__(self) -> None:
         self.reading, self.writing = os.pipe()
-        if sys.platform != "win32":  # It has no fork.
+        if sys.platform != "win32":  # Windows has no fork.
             os.set_blocking(self.reading, False)
         self.has_ended = False
 
@@ -55,7 +56,7 @@ def release_with(array: NDArray[Any], release: Callable[[Block], None], block: B
 
 
 def release_after_forks() -> None:
-    """Call now and then."""
+    """Release the blocks that were kept only for children that have exited. Call this regularly."""
     with _lock:
         for fork in list(_forks):
             with suppress(BlockingIOError):

@@ -18,5 +18,5 @@ class RealLock(_thread.RLock):  # type: ignore[misc]
             try:
                 self.release()
             except RuntimeError:
-                pass  # It was still waiting for the lock.
+                pass  # The interrupt came before the lock was acquired.
             raise

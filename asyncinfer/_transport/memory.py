@@ -1,4 +1,9 @@
-"""Shared memory, handed out in blocks."""
+"""Allocates the shared memory in which large tensors travel between processes.
+
+A segment is one mapping from the operating system, and an arena hands out blocks of its segments. A
+free block is warm if its pages have been touched, and cold if they have been given back to the
+system. Warm blocks are preferred, because page faults take longer than the copy itself.
+"""
 
 import mmap
 import os
@@ -18,7 +23,7 @@ _FIRST_SEGMENT_BYTES = 32 << 20
 _LARGEST_GROWTH_BYTES = 1 << 30
 _WARM_BYTES = 256 << 20
 _SPARE_BLOCKS = 3
-_GRAIN = 1 << 14  # The largest page size in use.
+_PAGE_BYTES = 1 << 14  # The largest page size in use.
 
 
 class Segment:
@@ -39,7 +44,7 @@ class Arena:
         self.segments: list[Segment] = []
         self._used = 0
         self._is_closed = False
-        self._scarce: set[int] = set()
+        self._sizes_to_prepare: set[int] = set()
         self._lock = RealLock()
         self._warm: defaultdict[int, deque[Block]] = defaultdict(deque)
         self._cold: defaultdict[int, deque[Block]] = defaultdict(deque)
@@ -51,12 +56,13 @@ class Arena:
                 raise ClosedError("the runtime is closed")
             block = self._warm[size].pop() if self._warm[size] else self._untouched(size)
             if not self._warm[size]:
-                self._scarce.add(size)
+                self._sizes_to_prepare.add(size)
             return self.segments[block.segment].memory, block
 
     @property
     def is_short(self) -> bool:
-        return bool(self._scarce)
+        """Whether some block size may lack spare warm blocks, so that `prepare` has work to do."""
+        return bool(self._sizes_to_prepare)
 
     def bytes_of(self, block: Block) -> NDArray[np.uint8]:
         with self._lock:
@@ -65,12 +71,13 @@ class Arena:
             return view(self.segments[block.segment].memory, block, np.uint8, (block.size,))
 
     def expect(self, nbytes: int) -> None:
-        self._scarce.add(_rounded(nbytes))
+        """Have the next `prepare` make warm blocks of this size."""
+        self._sizes_to_prepare.add(_rounded(nbytes))
 
     def prepare(self) -> None:
         """Touch the pages of blocks that are about to be needed, which is slower than copying."""
-        while self._scarce and not self._is_closed:
-            size = self._scarce.pop()
+        while self._sizes_to_prepare and not self._is_closed:
+            size = self._sizes_to_prepare.pop()
             while len(self._warm[size]) < min(_SPARE_BLOCKS, _WARM_BYTES // size):
                 with self._lock:
                     if self._is_closed:
@@ -81,7 +88,7 @@ class Arena:
                 self.free(block)
 
     def free(self, block: Block) -> None:
-        """Takes no lock, because the garbage collector calls it from anywhere."""
+        """Give a block back. This takes no lock, as the garbage collector may call it anywhere."""
         self._warm[block.size].append(block)
 
     def close(self) -> None:
@@ -94,7 +101,7 @@ class Arena:
         return sum(size * len(blocks) for size, blocks in list(self._warm.items())) > _WARM_BYTES
 
     def trim(self, kept_bytes: int = _WARM_BYTES) -> None:
-        """Return the pages that a burst left behind."""
+        """Give the pages of free blocks back to the system, until at most `kept_bytes` are warm."""
         while True:
             with self._lock:
                 spare = {size: size * len(blocks) for size, blocks in list(self._warm.items())}
@@ -118,7 +125,7 @@ class Arena:
 
 
 def _rounded(nbytes: int) -> int:
-    step = max(_GRAIN, 1 << max(0, nbytes.bit_length() - 3))
+    step = max(_PAGE_BYTES, 1 << max(0, nbytes.bit_length() - 3))
     return max(1, -(-nbytes // step)) * step
 
 

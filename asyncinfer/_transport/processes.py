@@ -1,4 +1,7 @@
-"""What the worker asks of the system about whole processes. The host does not import psutil."""
+"""Pauses and measures child processes, lowers their priority, and finds the limit on threads.
+
+This file is for the worker. It imports psutil, which the host does without.
+"""
 
 import ctypes
 import math
@@ -16,7 +19,7 @@ _IS_WINE = sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_v
 
 
 def pause(process: psutil.Process, paused: bool) -> None:
-    """Stop a child that has not been waited for, or let it go on."""
+    """Pause or resume a child. The child must not have been reaped, or its pid could be reused."""
     with suppress(psutil.Error, ProcessLookupError):
         if sys.platform == "win32":
             (process.suspend if paused else process.resume)()
@@ -25,7 +28,7 @@ def pause(process: psutil.Process, paused: bool) -> None:
 
 
 def lower(process: psutil.Process) -> None:
-    """Let all of a child use idle time only, for good."""
+    """Lower all of a child's threads to idle priority. This cannot be undone."""
     with suppress(psutil.Error, OSError):
         if sys.platform == "linux":
             for thread in thread_ids(process):
@@ -47,7 +50,7 @@ def thread_ids(process: psutil.Process) -> list[int]:
 def computed_ms(process: psutil.Process) -> float:
     """A child's processor time. Under Wine it falls when a thread ends."""
     try:
-        if _IS_WINE:  # Asked for a whole process's time, it gives the caller's.
+        if _IS_WINE:  # Asked for another process's total time, Wine gives the caller's.
             return 1000 * sum(thread.user_time + thread.system_time for thread in process.threads())
         return 1000 * sum(process.cpu_times()[:2])
     except psutil.Error, OSError:
@@ -57,7 +60,8 @@ def computed_ms(process: psutil.Process) -> float:
 def thread_allowance(spare_in_cgroup: float) -> int:
     """How many threads the worker may have: at most half of what its limits leave."""
     spare = min(spare_in_cgroup, _spare_for_user(), 2 * MAX_THREADS)
-    # A power of two, so that the next launch finds the plans that were made for this one.
+    # Round down to a power of two. Cached plans depend on this number, so it should come out the
+    # same at the next launch.
     return int(2 ** int(math.log2(max(1, spare / 2))))
 
 

@@ -1,4 +1,8 @@
-"""Memory, sockets, processes and clocks, where Linux, macOS and Windows differ."""
+"""Shared memory, sockets, processes and clocks, where Linux, macOS and Windows differ.
+
+Most functions are defined twice, first for Windows and then for the other systems. `send` and
+`receive` return lazy iterators, so that `Channel` can store a result safely despite Ctrl-C.
+"""
 
 import ctypes
 import mmap
@@ -27,7 +31,10 @@ if sys.platform == "win32":
         return mmap.mmap(-1, size, tagname=name), None, name
 
     def open_memory(size: int, name: str, descriptor: int | None) -> mmap.mmap:
-        """Raises EOFError if its maker has gone, where `mmap` alone would make one of zeros."""
+        """Map the peer's shared memory, or raise EOFError if the peer has gone.
+
+        Without the check, `mmap` would silently create new memory of that name, full of zeros.
+        """
         try:
             handle = _winapi.OpenFileMapping(_winapi.FILE_MAP_READ, False, name)
         except FileNotFoundError:
@@ -38,7 +45,10 @@ if sys.platform == "win32":
             _winapi.CloseHandle(handle)
 
     def socket_pair() -> tuple[socket.socket, socket.socket]:
-        """It is TCP here, which would hold back a small message until the last is acknowledged."""
+        """Make a socket pair that sends small messages at once.
+
+        On Windows the pair uses TCP, which would delay one until the last is acknowledged.
+        """
         for end in (pair := socket.socketpair()):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return pair
@@ -47,11 +57,14 @@ if sys.platform == "win32":
         return 0
 
     def is_orphan_of(pid: int) -> bool:
-        """Nobody forks here, so the end of a channel shows it. `getppid` lists every process."""
+        """Always False: Windows has no fork, so a closed channel shows that the parent has gone.
+
+        `getppid` is avoided because on Windows it lists every process.
+        """
         return False
 
     def processor_ms() -> tuple[float, float]:
-        """The system's counts move in steps of a whole frame, which is worse than none."""
+        """Give zeros. Windows counts processor time in steps as long as a frame, which misleads."""
         return 0.0, 0.0
 
     def send(
@@ -102,7 +115,10 @@ if sys.platform == "win32":
         child.kill()
 
     def running_ms() -> float:
-        """A clock for what a thread computes. Its own counts in steps of 15 ms here."""
+        """A clock for timing a thread's work.
+
+        This is wall time, since on Windows a thread's own clock moves in steps of 15 ms.
+        """
         return time.perf_counter() * 1000
 
     def is_private(path: os.PathLike[str]) -> bool:
@@ -112,7 +128,10 @@ else:
     socket_pair, parent = socket.socketpair, os.getppid
 
     def is_orphan_of(pid: int) -> bool:
-        """A child that the parent has forked may keep its end of a channel open."""
+        """Whether the parent `pid` has gone.
+
+        The channel may not show that, since a fork of the parent can keep the other end open.
+        """
         return os.getppid() != pid
 
     def processor_ms() -> tuple[float, float]:
@@ -157,8 +176,8 @@ else:
         command: list[str], env: dict[str, str], sock: socket.socket, log: IO[bytes] | None
     ) -> subprocess.Popen[bytes]:
         """Start a child that inherits `sock`. One with a log of its own leads a process group."""
-        # A group shields it from Ctrl-C. A session would too, but Linux shares the processor
-        # evenly between sessions, which undoes low priority.
+        # Its own process group shields the child from Ctrl-C. A new POSIX session would too, but
+        # Linux shares the processor evenly between sessions, which undoes low priority.
         group = None if log is None else 0
         return subprocess.Popen(
             command, env=env, stdin=sock.fileno(), stdout=log, stderr=log, process_group=group
@@ -199,7 +218,7 @@ if sys.platform == "linux":
             _libc.madvise(ctypes.c_void_p(start + done), length, mmap.MADV_REMOVE)
 
     def trim_heap() -> None:
-        """glibc keeps what is freed below anything that is still in use."""
+        """Give freed heap memory back. glibc would keep what lies below memory still in use."""
         _libc.malloc_trim(0)
 
 else:

@@ -1,4 +1,8 @@
-"""Values on the wire: small ones inside the message, large ones in shared memory."""
+"""Packs inputs and outputs for another process, and unpacks them there.
+
+Small values travel inside the message, and large ones in shared memory. Large arrays of strings and
+long sequences are pickled in parts, so that the receiver can pause between parts.
+"""
 
 import math
 import mmap
@@ -14,7 +18,7 @@ from .memory import Arena, view
 
 INLINE_BYTES = 16 << 10
 OBJECT = "object"
-"""The dtype of strings, and of what travels as itself: maps, None and short sequences."""
+"""The dtype given to pickled values: strings, maps, None and short sequences."""
 _LIST = "list"
 _PART_BYTES = 32 << 10
 _ALIGNMENT = 64
@@ -44,7 +48,7 @@ def by_value(value: Any) -> Packed:
 def reserve(
     dtype: np.dtype[Any], shape: tuple[int, ...], arena: Arena
 ) -> tuple[Packed, NDArray[Any]]:
-    """Give an array to fill in place, and how the peer will know it."""
+    """Allocate a shared array. Gives its description for the peer, and the array to fill."""
     memory, block = arena.allocate(dtype.itemsize * math.prod(shape))
     return Packed(dtype.str, shape, block), view(memory, block, dtype, shape)
 
@@ -55,7 +59,7 @@ def free(packed: Packed, arena: Arena) -> None:
 
 
 def unpack(packed: Packed, memory: Mapping[int, mmap.mmap]) -> Any:
-    """The value again. Shared arrays are views of the peer's block."""
+    """Rebuild a packed value. An array in shared memory is a view of the peer's block."""
     if type(data := packed.data) is bytes:
         return np.ndarray(packed.shape, packed.dtype, bytearray(data))
     if type(data) is Pickled:
@@ -75,7 +79,7 @@ def render(packed: Packed, data: NDArray[np.uint8]) -> NDArray[Any]:
 
 
 def shared_array(packed: Packed, memory: Mapping[int, mmap.mmap]) -> NDArray[Any]:
-    """The value itself, or the bytes of one that is in parts."""
+    """View a value's block: as the array itself, or as raw bytes if the value is in parts."""
     block = packed.data
     assert type(block) is Block
     dtype, shape = ("u1", (block.size,)) if packed.parts else (packed.dtype, packed.shape)
@@ -96,7 +100,7 @@ def join(packed: Packed, data: NDArray[np.uint8], pause: Callable[[], None]) -> 
 
 
 def _pickled(items: Any) -> Iterator[list[Any]]:
-    """A few items at a time, each pickle followed by its large arrays, which need no copy."""
+    """Pickle a few items at a time. Each yield is a pickle, then its large arrays, uncopied."""
     start, count = 0, 1
     while start < len(items):
         some, buffers = list(items[start : start + count]), list[pickle.PickleBuffer]()

@@ -43,7 +43,7 @@ if sys.platform == "linux":
             os.sched_setaffinity(thread, cpus)
 
     def never_preempt(thread: int | None = None) -> None:
-        """When a thread wakes, let the running one finish its turn. Children inherit this.
+        """Stop a thread from pre-empting others when it wakes. Its children inherit this.
 
         A greenlet on the main thread is left alone, since that thread belongs to the application.
         """
@@ -54,24 +54,25 @@ if sys.platform == "linux":
 
     def set_preempting(preempts: bool) -> None:
         """Undo `never_preempt` for the calling thread, or do it again."""
-        ways = os.SCHED_BATCH, os.SCHED_OTHER
+        policies = os.SCHED_BATCH, os.SCHED_OTHER
         with suppress(OSError):
-            if os.sched_getscheduler(0) in ways:
-                os.sched_setscheduler(0, ways[preempts], os.sched_param(0))
+            if os.sched_getscheduler(0) in policies:
+                os.sched_setscheduler(0, policies[preempts], os.sched_param(0))
 
     def give_way(thread: int = 0) -> None:
-        """Keep a thread's share, but let any other that wakes go first.
+        """Let any thread that wakes run ahead of this one, without reducing this one's CPU share.
 
-        Since Linux 6.12, a thread that wakes pre-empts one that has asked for longer turns.
-        Earlier kernels ignore the request. Python has no function for `sched_setattr`.
+        Since Linux 6.12, a thread that wakes pre-empts one that has asked for longer time slices.
+        Earlier kernels ignore the request. Python has no `sched_setattr`, hence the raw system
+        call.
         """
         never_preempt(thread)
         if call := {"x86_64": 314, "aarch64": 274}.get(os.uname().machine):
             nice, turn_ns = os.getpriority(os.PRIO_PROCESS, thread), 3_500_000
-            wish = struct.pack(
+            attributes = struct.pack(
                 "IIQiIQQQ", 48, os.sched_getscheduler(thread), 0, nice, 0, turn_ns, 0, 0
             )
-            ctypes.CDLL(None).syscall(call, thread, wish, 0)
+            ctypes.CDLL(None).syscall(call, thread, attributes, 0)
 
     def waited_ms(process: int, thread: int) -> float | None:
         """How long a thread has ever waited for a core, if the kernel counts that."""

@@ -1,4 +1,7 @@
-"""Plain data that every other part speaks. Imports the standard library only."""
+"""The data types, limits and errors that the host, the worker and the planner share.
+
+This folder imports nothing from the rest of the package, so every other folder may import it.
+"""
 
 from time import perf_counter
 

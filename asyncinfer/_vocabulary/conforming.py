@@ -1,4 +1,8 @@
-"""Whether a value suits a model's input. The host checks arrays, and the worker held tensors."""
+"""Checks that a value has the type and shape that a model's input needs.
+
+The host checks the arrays that a caller passes. The worker checks held tensors, which are outputs
+of earlier jobs that never left the worker.
+"""
 
 from typing import Any
 
@@ -13,7 +17,7 @@ NO_TENSOR = ""
 
 
 def check_held(spec: TensorSpec, dtype: str, shape: Shape) -> None:
-    """Its numbers are checked later, if they have to be cast."""
+    """Check a held value's kind and shape. Its numbers are checked later, if they need a cast."""
     if dtype and "seq(" not in spec.type and "map(" not in spec.type:
         check_shape(spec, shape, is_array=False)
     elif dtype or spec.type.startswith("tensor"):

@@ -1,4 +1,7 @@
-"""What a generator needs to know about a language model, or an encoder-decoder's decoder."""
+"""Describes a language model, or the decoder of an encoder-decoder, for generating tokens.
+
+The description lists the tensors of the key-value cache, and the other inputs that each run needs.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +25,7 @@ PLACES, HAS_CACHE = "cache_position", "use_cache_branch"
 
 
 class Integers(NamedTuple):
-    """An input that a generator makes up."""
+    """The type and rank of an input, such as the mask, that the generator fills in itself."""
 
     dtype: str
     rank: int
@@ -48,17 +51,17 @@ class Past(NamedTuple):
 class Decoder:
     pasts: tuple[Past, ...]
     integers: dict[str, Integers]
-    """Those of the inputs named above that it takes."""
+    """The inputs that the model takes, among those that this file's constants name."""
     vocabulary: int
     max_length: int | None
     appends: bool
-    """Its attention can add to a cache in place, so that a token does not copy all before it."""
+    """Whether attention can add to the cache in place, so that a new token copies no old ones."""
     given: tuple[str, ...] = ()
     """The inputs that only the caller has values for, such as an encoder's output."""
     crosses: tuple[Past, ...] = ()
-    """The cache of its attention to those. The first run makes all of it, and it never grows."""
+    """The cross-attention cache for `given`. The first run makes all of it, and it never grows."""
     takes_ragged_batches: bool = False
-    """The rows of a batch may have pasts of different lengths, which the mask gives."""
+    """Whether the rows of a batch may have caches of different lengths, as given by the mask."""
 
     @property
     def shares_runs(self) -> bool:
@@ -70,18 +73,20 @@ class Decoder:
         return sum(past.token_bytes for past in self.pasts)
 
     def chunk_length(self, start: int) -> int:
-        """How many tokens it may read at once, after `start` earlier ones.
+        """How many tokens the model may read in one run, after `start` earlier ones.
 
-        A merged decoder's second branch is traced with one token, and may not mask later ones.
+        In a merged decoder, the branch that uses the cache was traced with one token. Given
+        several, it might fail to mask the later ones.
         """
         if HAS_CACHE in self.integers:
             return 1 if start else _ANY_LENGTH
         return PROMPT_CHUNK
 
     def text_feeds(self, chunks: Sequence[Sequence[int]], starts: Sequence[int]) -> dict[str, Any]:
-        """The inputs besides the cache, for reading each chunk after so many earlier tokens.
+        """Make the inputs, other than the cache, for reading a batch of token chunks.
 
-        The chunks are the rows of a batch, and must be equally long.
+        Each chunk is one row, and all must be equally long. `starts` says how many tokens each row
+        has already read.
         """
         positions = np.add.outer(starts, np.arange(len(chunks[0])))
         end = max(starts) + len(chunks[0])

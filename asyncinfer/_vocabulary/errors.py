@@ -18,7 +18,7 @@ class ModelError(UsageError):
 
 
 class UnusableInputs(UsageError):
-    """The planner's word that a model fails on some inputs. It never reaches a caller."""
+    """The planner could not use some inputs on a model. This error never reaches a caller."""
 
 
 class LimitError(UsageError):
@@ -70,7 +70,10 @@ _NO_HELD = "a Held has no tensor"
 
 
 def caused_by(error: Error, label: str) -> Error:
-    """For a job whose input was to come from one that ended so. A chain names the first cause."""
+    """The error for a job whose held input was never made, as its producer ended with `error`.
+
+    In a chain of such jobs, the error of each names the first cause.
+    """
     if str(error).startswith(_NO_HELD):
         return error
     return type(error)(f"{_NO_HELD}, because the job of {label} that was to make it ended: {error}")

@@ -27,8 +27,11 @@ STOPPED_MS = 250.0
 """Frames have stopped when no mark has come for this long."""
 
 QUICK_MS = 0.25
-"""Waking a sleeping core costs more than a job this short. So where there are no frames, the worker
-polls for this long after one, and the event loop keeps turning for this long before one ends."""
+"""A job this short takes less time than waking a sleeping core.
+
+So when there are no frames, the worker polls for this long after such a job instead of sleeping.
+The host's event loop likewise keeps turning for this long while it awaits one.
+"""
 
 
 def held_limit_message(nbytes: int, held_bytes: int, max_bytes: int) -> str:

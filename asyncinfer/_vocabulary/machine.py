@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple, Self
 
 _LARGE = 4
-"""From so many cores on, one is left to the render thread for good."""
+"""With at least this many cores, one is always left to the render thread."""
 
 
 class Machine(NamedTuple):
@@ -21,11 +21,11 @@ class Machine(NamedTuple):
     spare_threads: float = math.inf
     """How many more threads the cgroup allows."""
     can_pin: bool = False
-    """Threads can be held to some of the CPUs."""
+    """Whether threads can be pinned to chosen CPUs."""
 
     @classmethod
     def of(cls, cores: Iterable[Iterable[int]], slow: Collection[int]) -> Self:
-        """If only slow CPUs may be used, they count as fast."""
+        """Make a layout from each core's logical CPUs. If all are slow, they count as fast."""
         ordered = sorted(set(map(frozenset, cores)), key=lambda c: (min(c) in slow, min(c)))
         return cls(tuple(ordered), sum(min(core) not in slow for core in ordered) or len(ordered))
 
@@ -48,10 +48,10 @@ class Machine(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        """Inference cannot do without the render thread's core between frames."""
+        """Whether cores are so few that inference borrows the render thread's between frames."""
         return 1 < len(self.cores) < _LARGE and not self.has_quota
 
     def cpus_beside(self, cpu: int, count: int | None = None) -> frozenset[int]:
-        """Those of `count` cores, or of all, leaving out the core that `cpu` belongs to."""
+        """The logical CPUs of `count` cores, or of all cores, except the core that has `cpu`."""
         others = [core for core in self.cores if cpu not in core][:count]
         return frozenset().union(*others) or self.cpus - {cpu} or self.cpus

@@ -1,6 +1,8 @@
-"""Everything that host, worker and planner say to each other.
+"""The messages that the host, the worker and the planner send to each other.
 
-What travels with every job is a `Compact`, which takes an eighth of the time of a pickle.
+The host is the application's process, the worker runs the models, and the planner optimises and
+cuts them. Messages that are sent for every job derive from `Compact` and are encoded by msgspec,
+which takes an eighth of the time of pickling. The rarer messages are named tuples, and are pickled.
 """
 
 import os
@@ -17,7 +19,7 @@ from .records import Phase, Span
 from .settings import Settings
 
 NO_MODEL = 0
-"""The model of a job that only moves a tensor to the worker, or back."""
+"""The model number of a job that only moves a tensor to the worker, or back."""
 
 
 class Compact(msgspec.Struct, array_like=True, tag=True, frozen=True, gc=False):
@@ -25,7 +27,7 @@ class Compact(msgspec.Struct, array_like=True, tag=True, frozen=True, gc=False):
 
 
 class Pickled(Compact, frozen=True):
-    """Any other message, or a small value that is no array of numbers."""
+    """A message that is not a `Compact`, or a small value that is not an array of numbers."""
 
     data: bytes
 
@@ -46,25 +48,25 @@ class DeviceBuffer(Compact, frozen=True):
 
 
 Part = list[tuple[int, int]]
-"""Where in a block a pickle starts and stops, and then each of its large arrays."""
+"""Byte ranges in a block: first that of a pickle, then that of each large array in the pickle."""
 
 
 class Levels(Compact, frozen=True):
-    """For each of a model's channels, what it gets is `pixel * gain + bias`."""
+    """How pixels are normalised: each of the model's channels gets `pixel * gain + bias`."""
 
     gain: tuple[float, ...]
     bias: tuple[float, ...]
     pad: tuple[float, ...]
     colours: tuple[int, ...]
-    """Which of red, green, blue and alpha each is; none for luma."""
+    """For each channel, its index among red, green, blue and alpha. It is empty for luma."""
 
 
 class Stored(Compact, frozen=True):
-    """How pixels lay in their owner's memory, and so lie in the copy."""
+    """The memory layout of copied pixels, which is the layout that the original had."""
 
     shape: tuple[int, ...]
     channels: int
-    """The shape may have a fourth that is mere filling."""
+    """How many channels carry data. `shape` may have a fourth channel that is only padding."""
     is_planar: bool = False
     is_mirrored: bool = False
     is_transposed: bool = False
@@ -87,7 +89,7 @@ class StoredYuv(Compact, frozen=True):
 
 
 class Tile(Compact, frozen=True):
-    """One picture, and where it goes."""
+    """One picture of a batch: where its pixels lie, and how to fit them into the tensor."""
 
     offset: int
     stored: Stored | StoredYuv
@@ -110,7 +112,10 @@ class Tiles(Compact, frozen=True):
 
 
 class Resident(Compact, frozen=True):
-    """A tensor that the worker holds, or will: one output of the job that has this `hold`."""
+    """Refers to a tensor that stays in the worker: output `name` of the job with this `hold`.
+
+    That job may not have run yet.
+    """
 
     hold: int
     name: str
@@ -119,16 +124,16 @@ class Resident(Compact, frozen=True):
 
 
 class Packed(Compact, frozen=True):
-    """A value on the wire."""
+    """An input or output value, in the form in which it travels between processes."""
 
     dtype: str
     shape: tuple[int, ...]
     data: bytes | Pickled | Block | DeviceBuffer | Tiles | Resident
     parts: tuple[Part, ...] = ()
-    """For many strings or a long sequence, which are made a few at a time."""
+    """The pieces of a large array of strings or a long sequence, which are unpickled one by one."""
 
 
-# Either way.
+# Sent in either direction.
 
 
 class NewSegment(NamedTuple):
@@ -172,13 +177,13 @@ class Load(NamedTuple):
     settings: Settings
     awaits_example: bool
     folder: str | None = None
-    """The cache entry that it has had. From then on, no other content will do."""
+    """The model's cache entry, once it has one. Later loads must find the same model content."""
     inputs: tuple[TensorSpec, ...] = ()
-    """What an earlier worker found that it takes. Jobs may come before the next has read it."""
+    """The inputs as an earlier worker found them, for jobs that come before the model is reread."""
     decoder: Decoder | str | None = None
-    """Likewise how it generates, or why it cannot."""
+    """How the model generates tokens, or why it cannot, as an earlier worker found."""
     mismatch: str | None = None
-    """Why it runs on the CPU, although the worker has a GPU."""
+    """Why the model runs on the CPU, although the worker has a GPU."""
 
     @property
     def track(self) -> str:
@@ -208,7 +213,7 @@ class InStream(Compact, frozen=True):
     """A job to drop unless it has started, or 0."""
     routes: dict[str, str]
     initial: dict[str, Packed] | None
-    """The state, as far as it does not start from zeros. Only a stream's first job is heeded."""
+    """The state tensors that do not start as zeros. Only those of a stream's first job are used."""
     mirror: Mirror | None
 
 
@@ -222,7 +227,7 @@ class Sampling(Compact, frozen=True):
     top_k: int
     top_p: float | None
     seed: str
-    """As text, since a message's integers have only 64 bits."""
+    """The seed is sent as text, since a message's integers have only 64 bits."""
     runs_alone: bool = False
     """The caller gave the seed, so the tokens must not depend on what else is being generated."""
     repetition_penalty: float = 1.0
@@ -266,7 +271,7 @@ class ChatPrompt(Compact, frozen=True):
 
     messages: ChatMessages
     tokenizer: str | None
-    """Its folder, if that is not the model's."""
+    """The tokenizer's folder, if that is not the model's."""
     max_context: int
     stop: tuple[str, ...]
     constraint: Constraint | None
@@ -276,7 +281,7 @@ class Generate(Compact, frozen=True):
     prompt: bytes | ChatPrompt
     """The whole conversation, with what is new in it. Tokens are given as C ints."""
     follows: int
-    """The reply whose cache, if it is still there, is likely to have most of those tokens."""
+    """An earlier reply whose key-value cache, if still kept, probably covers most of the prompt."""
     sampling: Sampling
 
 
@@ -289,7 +294,7 @@ class Holding(Compact, frozen=True):
 
 class Submit(Compact, frozen=True):
     job: int
-    """Higher than any before. A job that comes twice runs once."""
+    """The job's number, which is higher than any before. A job that is sent twice runs once."""
     model: int
     feeds: dict[str, Packed]
     priority: int
@@ -308,18 +313,18 @@ class EndStream(NamedTuple):
 
 
 class DropCache(NamedTuple):
-    """No further reply will follow this one."""
+    """No later reply will continue from this one, so its key-value cache can be freed."""
 
     job: int
 
 
 class KeepOnly(NamedTuple):
-    """No later job will be given any other of these held outputs."""
+    """Later jobs will use only the listed outputs of this hold, so the others can be freed."""
 
     hold: int
     outputs: list[str]
     is_abandoned: bool
-    """Nobody here will even wait for the job."""
+    """Whether the host has also stopped waiting for the job that makes the outputs."""
 
 
 class Cancel(Compact, frozen=True):
@@ -327,10 +332,10 @@ class Cancel(Compact, frozen=True):
 
 
 class Hurry(NamedTuple):
-    """The thread or task that draws is waiting for this job, so there are no frames to spare."""
+    """The thread or task that draws is waiting for this job, so holding back helps no frame."""
 
     job: int | None
-    """0 for one that has yet to be sent; None once the wait is over."""
+    """The job's number. It is 0 if the job has yet to be sent, and None once the wait is over."""
 
 
 class Await(NamedTuple):
@@ -340,7 +345,7 @@ class Await(NamedTuple):
 
 
 class Resumed(NamedTuple):
-    """Frames have begun, which the worker must hear sooner than it would look."""
+    """Frames have begun. This wakes the worker, which would otherwise see the marks too late."""
 
 
 class Release(Compact, frozen=True):
@@ -391,7 +396,7 @@ class Opened(NamedTuple):
     model: int
     signature: Signature
     load: Load
-    """With what the worker has found out."""
+    """The original request, with what the worker has learnt about the model filled in."""
 
 
 class Planned(NamedTuple):
@@ -424,12 +429,12 @@ class Ended(Compact, frozen=True):
 class Tokens(Compact, frozen=True):
     job: int
     position: int
-    """Of the first, in its reply."""
+    """The index in the reply of the first of these tokens."""
     ids: bytes
 
 
 class Replied(NamedTuple):
-    """To `Echo` and `Forget`."""
+    """The worker's answer to an `Echo` or a `Forget`."""
 
     number: int
     succeeded: bool
@@ -452,7 +457,7 @@ class Cut(NamedTuple):
     feeds: dict[str, Packed] | None
     """Inputs to time with; None to make some up."""
     whole_ms: float | None
-    """What they cost in use, where that has shown the planner's own timing to be wrong."""
+    """What a whole run on those inputs really takes, if the planner's timing has proved wrong."""
 
 
 class Milestone(NamedTuple):

@@ -1,4 +1,8 @@
-"""What is known about a model: what it takes and gives, and how it is cut."""
+"""Describes a model: its inputs and outputs, and the plan by which it is cut into slices.
+
+A slice is a short run of nodes that can fit between two frames. The planner makes plans, the cache
+stores them as JSON, and the worker follows them.
+"""
 
 import functools
 import json
@@ -71,12 +75,12 @@ def output_named(name: str, outputs: list[str], label: str) -> str:
 
 
 class Piece(NamedTuple):
-    """A band of a model output, copied into place by the slice that computes it."""
+    """A band (a range along one axis) of an output. The slice that makes it copies it in."""
 
     name: str
     output: str
     output_shape: Shape
-    """As planned. Only its size along `axis` holds for other inputs."""
+    """The output's planned shape. For other inputs, only its size along `axis` holds."""
     axis: int
     start: int
 
@@ -90,7 +94,7 @@ class Slice:
     operators: tuple[str, ...]
     """The operators that take the most time, dearest first."""
     cut_bytes: int
-    """Bytes alive at the cut that follows."""
+    """The size of the tensors that are still needed when this slice ends."""
     frees: tuple[str, ...] = ()
     pieces: tuple[Piece, ...] = ()
 
@@ -105,19 +109,19 @@ class Plan:
     whole_ms: float
     threads: int
     shapes: Shapes
-    """The input shapes that it was timed with."""
+    """The input shapes that the plan was timed with."""
     split_nodes: int = 0
-    """Nodes computed in bands of rows or blocks of columns."""
+    """How many nodes are computed in bands of rows or blocks of columns."""
     has_bands: bool = False
-    """If so, it serves `shapes` only."""
+    """Whether any node is computed in bands of rows. If so, the plan serves only `shapes`."""
     oversized: tuple[tuple[str, str, float], ...] = ()
     """Name, operator and milliseconds of each node that is longer than a slice and stays whole."""
     reason: str | None = None
     """What went wrong in planning, if anything did: why the model runs whole, for example."""
     provisional: bool = False
-    """It stands in for a plan that could not be made, and planning will be tried again."""
+    """Whether this stands in for a plan that could not be made. Planning will be tried again."""
     is_steady: bool = False
-    """What a job costs depends on the shapes of its inputs, and not on their values."""
+    """Whether a job's cost depends only on the shapes of its inputs, and not on their values."""
     mismatch: str | None = None
     """How a GPU's answer was seen to differ from the CPU's."""
 
@@ -134,7 +138,7 @@ class Plan:
 
     @property
     def is_cut(self) -> bool:
-        """If not, the model always runs whole."""
+        """Whether the plan has real slices. If not, the model always runs whole."""
         return self.slices[0].nodes > 0
 
     def with_reason(self, reason: str | None) -> Self:
@@ -179,7 +183,10 @@ class Plan:
 
 @functools.lru_cache(1024)
 def bucket_of(shapes: Shapes) -> Shapes:
-    """Shapes that agree to within a quarter along every axis are taken to cost the same."""
+    """Round shapes down to their bucket, within which jobs are taken to cost the same.
+
+    Each size keeps its three leading bits, so sizes in one bucket differ by less than a quarter.
+    """
 
     def rounded(size: int) -> int:
         dropped = max(0, size.bit_length() - 3)

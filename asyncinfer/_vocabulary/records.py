@@ -18,7 +18,7 @@ class Status:
     """Where start-up time has gone so far, step by step."""
     error: Exception | None = None
     is_planning: bool = False
-    """A plan is being made. A model that is ready stays so while it is cut for other shapes."""
+    """Whether a plan is being made. A ready model stays ready while it is cut for other shapes."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Timing:
     transfer_ms: float
     """Copying inputs and outputs, and handing the result to the host."""
     queue_ms: float
-    """Behind loading and other jobs."""
+    """Waiting for the model to load, and behind other jobs."""
     gap_wait_ms: float
     """Held back for the sake of frames."""
     core_wait_ms: float
@@ -58,10 +58,10 @@ class Statistics:
     failed: int
     pending_bytes: int
     held_bytes: int
-    """Of the tensors behind every `Held`, as of the worker's last look."""
+    """The size of the tensors behind every `Held`, when the worker last reported it."""
     frames: int
     late_frames: int
-    """Those that took a quarter longer than the period, until the next one began."""
+    """How many frames took a quarter longer than the period, from one beginning to the next."""
     worst_frame_ms: float
     """The longest interval between the beginnings of two frames."""
     period_ms: float | None

@@ -1,6 +1,7 @@
-"""The ONNX Runtime session settings that a model may be given.
+"""Checks the ONNX Runtime (ORT) session options and provider options that a caller gives.
 
-ORT takes any key and any value without a word, so only those known to be honoured get through.
+ORT silently accepts any session key and value, even those that it ignores. So only the session
+options that are known to take effect are let through.
 """
 
 import difflib
@@ -46,6 +47,7 @@ _VALUES = {
     "session.strict_shape_type_inference": _SWITCH,
     "session.x64quantprecision": _SWITCH,
 }
+"""For each allowed key, a pattern that its value must match, and that pattern in words."""
 _MANAGED = {
     "intra_op_num_threads": "pass threads= to Runtime",
     "inter_op|intra_op|spinning|execution_mode|per_session_threads": "the worker runs the threads",
@@ -55,6 +57,7 @@ _MANAGED = {
     "profil": "use Runtime(timeline=True)",
     "^ep\\.|device_id|cudnn|tf32|gpu_mem": "a provider's options go in Runtime(provider_options=)",
 }
+"""Patterns for the keys that a caller may not set, each with the reason or the alternative."""
 _GRAPH_CAPTURE = re.compile("(cuda|hip)_graph|graph_?capture", re.IGNORECASE)
 
 
