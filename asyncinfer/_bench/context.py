@@ -94,10 +94,13 @@ class Context:
 
 
 def _devices() -> list[Any]:
-    """The GPUs that EGL can open without a display server. Mesa lists its software one last."""
-    from OpenGL.EGL.EXT import device_enumeration
+    """The GPUs that EGL can open without a display server, less Mesa's software device."""
+    from OpenGL.EGL import EGL_EXTENSIONS
+    from OpenGL.EGL.EXT import device_enumeration, device_query
 
     devices, count = (ctypes.c_void_p * 8)(), ctypes.c_int()
     query: Any = device_enumeration.eglQueryDevicesEXT
+    describe: Any = device_query.eglQueryDeviceStringEXT
     query(8, ctypes.cast(devices, query.argtypes[1]), ctypes.byref(count))
-    return [ctypes.c_void_p(device) for device in devices[: max(0, count.value - 1)]]
+    found = [ctypes.c_void_p(device) for device in devices[: count.value]]
+    return [d for d in found if b"EGL_MESA_device_software" not in describe(d, EGL_EXTENSIONS)]
