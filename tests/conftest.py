@@ -16,15 +16,29 @@ from .needs import missing
 
 IS_UNDER_WINE = "ASYNCINFER_UNDER_WINE" in os.environ
 
+# `-m quick` runs the tests that are neither in these files nor need more than the basics.
+SLOW_FILES = {
+    "backend_cases", "cache", "cli", "conversations", "corruption", "devices", "examples", "formats",
+    "generators", "groups", "interrupts", "lifecycle", "loading", "memory", "models", "quantize",
+    "real_models", "replanning", "servers", "splitting", "state_machine", "worker",
+}  # fmt: skip
+BASIC_NEEDS = {"gl", "linux", "posix", "trio"}
+
 
 def needs_of(item):
     return [name for mark in item.iter_markers("needs") for name in mark.args]
 
 
+@pytest.hookimpl(tryfirst=True)  # The marks must be there before `-m` selects by them.
 def pytest_collection_modifyitems(items):
     def suits_wine(item):
         return set(needs_of(item)) <= {"gl"} and not re.search(r"trio[]-]", item.name)
 
+    for item in items:
+        is_slow = item.path.stem.removeprefix("test_") in SLOW_FILES or item.get_closest_marker(
+            "gpu"
+        )
+        item.add_marker("slow" if is_slow or set(needs_of(item)) - BASIC_NEEDS else "quick")
     if IS_UNDER_WINE:  # trio does not start on Wine 8, which lacks a call of the socket driver.
         items[:] = filter(suits_wine, items)
 
