@@ -18,8 +18,8 @@ IS_UNDER_WINE = "ASYNCINFER_UNDER_WINE" in os.environ
 
 # `-m quick` runs the tests that are neither in these files nor need more than the basics.
 SLOW_FILES = {
-    "backend_cases", "cache", "cli", "conversations", "corruption", "devices", "examples", "formats",
-    "generators", "groups", "interrupts", "lifecycle", "loading", "memory", "models", "quantize",
+    "backend_cases", "cache", "capture", "cli", "conversations", "corruption", "devices", "examples", "formats",
+    "generators", "groups", "held", "interrupts", "lifecycle", "loading", "memory", "models", "quantize",
     "real_models", "replanning", "servers", "splitting", "state_machine", "worker",
 }  # fmt: skip
 BASIC_NEEDS = {"gl", "linux", "posix", "trio"}

@@ -20,12 +20,12 @@ from .helpers import FOREVER, chain, count, counter, draw_until, floats, stopped
 PERIOD = 1000 / 60
 
 
-def marked(intervals_ms, fps=None):
+def marked(intervals_ms, fps=None, ask=Lateness.keep_up):
     """Gives the count of late frames and the worst interval."""
     shared = counters.Counters(mmap.mmap(-1, counters.BYTES), Block(0, 0, counters.BYTES))
     lateness = Lateness(shared, fps)
     for at_ms in itertools.accumulate(intervals_ms, initial=1000.0):
-        shared.mark(at_ms), shared.mark(at_ms + 1), lateness.keep_up()
+        shared.mark(at_ms), shared.mark(at_ms + 1), ask(lateness)
     return lateness.count()
 
 
@@ -45,6 +45,18 @@ def test_a_slow_loop_is_late_only_against_the_rate_that_was_asked_for():
     assert marked([]) == (0, 0) and marked([30, 50]) == (0, 50)
 
 
+def test_the_count_does_not_depend_on_when_it_is_read():
+    intervals_ms = [2 * PERIOD] * 100 + [PERIOD] * 700 + [2 * PERIOD] * 900
+    assert marked(intervals_ms) == marked(intervals_ms, ask=Lateness.count) > (400,)
+
+
+def test_an_old_pause_counts_only_for_its_last_part():
+    shared = counters.Counters(mmap.mmap(-1, counters.BYTES), Block(0, 0, counters.BYTES))
+    for at_ms in (10, 20, 60_000, 60_020):
+        shared.mark(at_ms), shared.mark(at_ms + 1)
+    assert FrameTimes.since(shared, 59_000).interval_ms.tolist() == [1000, 20]
+
+
 def story(late={}, usual={}, activity={}, while_late={}, pauses=False, calls=False, **facts):  # noqa: B006
     """Ten seconds in which every tenth frame is as `late` says, and a sample spans one frame."""
     frames, samples, waits, at_ms = [], [], [], 0.0
@@ -62,7 +74,7 @@ def story(late={}, usual={}, activity={}, while_late={}, pauses=False, calls=Fal
         waits += [(at_ms + 6, at_ms + frame["interval"])] * (is_late and calls)
         at_ms += frame["interval"]
     usual_facts = {"fps": None, "is_on_gpu": False, "labels": {1: "'a.onnx'"}, "loading": [], "unused_gpu": None}  # fmt: skip
-    columns = FrameTimes(*np.array(frames, float).T), Samples(np.array(samples, float))
+    columns = FrameTimes(*np.array(frames, float).T), Samples(*np.array(samples, float).T)
     return explain(Evidence(*columns, waits, **usual_facts | facts))
 
 
@@ -90,7 +102,10 @@ STORIES = {
     "no cap": ({"usual": {"interval": 5, "thread": 5}, "activity": HELD | {"gap_wait_ms": 4.5}}, "no frame cap", "90% .* 200 frames a second"),
     "no cap, and cores to spare": ({"usual": {"interval": 5, "thread": 5}, "activity": {"our_cores": 15, "is_full": 1}}, None, "nothing held"),
     "full frames": ({"usual": {"thread": 14}, "activity": HELD | {"gap_wait_ms": 14}}, "own frames", "14.0 of its 16.7 ms"),
-    "backed off": ({"usual": {"thread": 2}, "activity": HELD | {"gap_wait_ms": 10}}, "inference", "when inference was given more"),
+    "backed off": ({"usual": {"thread": 2}, "activity": HELD | {"gap_wait_ms": 10}}, "inference", "would otherwise make frames late"),
+    "always too heavy for vsync": ({"usual": MISSED | {"thread": 19}, "fps": 60}, "own frames", "600 of 600 frames were late, mainly because of your own code"),
+    "the same with no processor clock": ({"usual": MISSED | {"thread": 0, "span": 19}, "fps": 60}, "own frames", "own code took"),
+    "vsync with no processor clock": ({"usual": {"thread": 0, "span": 16.6}, "activity": HELD | {"gap_wait_ms": 15}}, "own frames", "results are slow"),
     "a budget": ({"activity": HELD | {"budget_wait_ms": 15}}, "budget", "90% of the time"),
     "a higher priority": ({"activity": {"outranked_model": 1}}, "other jobs", "'a.onnx' waited"),
     "a queue": ({"activity": {"waiting_jobs": 50}}, "other jobs", "about 50"),

@@ -181,3 +181,22 @@ def test_the_first_spawn_leaves_importing_trio_to_another_thread():
             except asyncinfer.JobCancelled:
                 pass
     """)
+
+
+@pytest.mark.needs("trio", "posix")
+def test_closing_or_forking_while_trio_is_imported():
+    python("""
+        import os, asyncinfer
+        async def nothing():
+            pass
+        with asyncinfer.Runtime() as runtime:
+            task = runtime.spawn(nothing)
+            runtime.step()
+            if not (child := os.fork()):
+                import signal
+                signal.alarm(60)
+                import trio
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+        assert task.done()
+    """)

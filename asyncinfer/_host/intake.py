@@ -18,8 +18,6 @@ from .state.states import Epoch, JobState, ModelState, Origin, StreamState
 from .values.converter import Converter
 from .values.inputs import size_of, unchecked
 
-_LONG_COPY_MS = 1.0
-
 
 def make_job(
     connection: Connection,
@@ -40,8 +38,8 @@ def make_job(
     inputs = converter.convert(given, nbytes) if converter else unchecked(given, nbytes, arena)
     job = JobState(model, inputs, priority, connection.frame, began_ms)
     job.copied_ms = now_ms()
-    if job.copied_ms > began_ms + _LONG_COPY_MS and connection.is_on_render_thread:
-        connection.long_calls.append((began_ms, job.copied_ms))
+    if connection.drawer:
+        connection.note_call(began_ms, job.copied_ms)
     if deadline_ms is not None:
         job.deadline_ms = began_ms + deadline_ms
     if connection.recorder.is_on:

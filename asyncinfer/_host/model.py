@@ -82,7 +82,8 @@ class Model:
         """Like `ready`, but it blocks. Gives False after `timeout` seconds."""
         seconds = options.timeout(timeout)
         self._connection.apply(self._ledger.awaited, self._model)
-        is_settled = block_until(self._model.settled, seconds)
+        began_ms, is_settled = now_ms(), block_until(self._model.settled, seconds)
+        self._connection.note_call(began_ms, now_ms())
         self._ledger.check(self._model)
         return is_settled
 

@@ -25,33 +25,36 @@ HEARTBEAT, MODE, PERIOD_MS, SAMPLES, SLICES, COMPUTE_MS, HOST_COPIES, HELD_BYTES
 MODES = ("no frames", "gaps only", "overlap")
 
 
-class Sample(NamedTuple):
-    """What the worker did during a twentieth of a second, and its state at the end of that."""
+class Sample[T](NamedTuple):
+    """What the worker did during a twentieth of a second, and its state at the end of that.
 
-    began_ms: float
-    ended_ms: float
-    core_wait_ms: float
+    The worker writes a number for each field. The host reads a column of many samples for each.
+    """
+
+    began_ms: T
+    ended_ms: T
+    core_wait_ms: T
     """How long the render thread waited for a core. Only Linux says."""
-    gap_wait_ms: float
+    gap_wait_ms: T
     """How long a job was ready but held back for the sake of frames."""
-    budget_wait_ms: float
+    budget_wait_ms: T
     """How long a job was ready but held back because `budget_ms` was spent."""
-    compute_ms: float
+    compute_ms: T
     """The computing time of the runs that ended during this sample."""
-    runs: float
+    runs: T
     """How many runs are under way, not counting very short ones."""
-    running_jobs: float
-    waiting_jobs: float
-    overlaps: float
+    running_jobs: T
+    waiting_jobs: T
+    overlaps: T
     """1 if inference may run in the middle of frames."""
-    unloaded_model: float
+    unloaded_model: T
     """The number of a model whose jobs wait for it to be loaded or planned, or 0."""
-    outranked_model: float
+    outranked_model: T
     """The number of a model whose jobs all wait for those of another, or 0."""
-    our_cores: float
-    others_cores: float
+    our_cores: T
+    others_cores: T
     """How many cores are used by programs other than the host and the worker."""
-    is_full: float
+    is_full: T
     """1 if no core is to be had."""
 
 
@@ -101,7 +104,7 @@ class Counters:
         ring = np.asarray(self.cells[_RING_START:_SAMPLES_START]).reshape(KEPT_FRAMES, 6)
         return ring.take(np.arange(first, stop), 0, mode="wrap")[:, :4]
 
-    def add_sample(self, sample: Sample) -> None:
+    def add_sample(self, sample: Sample[float]) -> None:
         count = int(self.cells[SAMPLES])
         for cell, value in enumerate(sample, _SAMPLES_START + count % _KEPT_SAMPLES * len(sample)):
             self.cells[cell] = value

@@ -48,7 +48,7 @@ class Activity:
             for task in policy.queue
             if task.model_number not in busy_models
         }
-        sample = counters.Sample(
+        sample = counters.Sample[float](
             began_ms=self._began_ms or now,
             ended_ms=now,
             core_wait_ms=self._core_wait_ms(),

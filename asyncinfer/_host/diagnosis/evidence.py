@@ -56,28 +56,25 @@ class FrameTimes(NamedTuple):
     def since(cls, counters: Counters, since_ms: float) -> FrameTimes:
         stop = (counters.written + 1) // 2
         rows = counters.frames(max(0, stop - READABLE_FRAMES), stop)
-        # The frame that was under way at `since_ms` counts too, since it may be a long freeze.
         rows = rows[max(0, int(np.searchsorted(rows[:, 0], since_ms)) - 1) :]
+        # The first frame may be a long freeze or pause. Only its part after `since_ms` counts.
+        rows[:, 0] = rows[:, 0].clip(since_ms)
         interval_ms, process_ms, thread_ms = np.diff(rows[:, :3], axis=0).T
-        began_ms, ended_ms = rows[:-1, 0], rows[:-1, 3]
-        return cls(began_ms, interval_ms, ended_ms - began_ms, thread_ms, process_ms)
+        began_ms, span_ms = rows[:-1, 0], (rows[:-1, 3] - rows[:-1, 0]).clip(0)
+        return cls(began_ms, interval_ms, span_ms, np.minimum(thread_ms, interval_ms), process_ms)
 
 
-class Samples:
-    """The worker's samples, as a column for each field of `Sample`."""
-
-    def __init__(self, rows: NDArray[np.float64]) -> None:
-        self._columns = dict(zip(Sample._fields, rows.T, strict=True))
-        self.length_ms: Column = self.ended_ms - self.began_ms
+class Samples(Sample[Column]):
+    """The worker's samples, with a column for each field."""
 
     @classmethod
     def since(cls, counters: Counters, since_ms: float) -> Samples:
         rows = counters.samples()
-        return cls(rows[rows[:, 0] >= since_ms])
+        return cls(*rows[rows[:, 0] >= since_ms].T)
 
-    def __getattr__(self, field: str) -> Column:
-        column: Column = self._columns[field]
-        return column
+    @property
+    def length_ms(self) -> Column:
+        return self.ended_ms - self.began_ms
 
     @property
     def is_computing(self) -> Mask:
@@ -99,7 +96,7 @@ class Evidence:
     frames: FrameTimes
     samples: Samples
     calls: list[tuple[float, float]]
-    """When the render thread began and ended each long wait for a job, or copy of an input."""
+    """When the render thread began and ended each wait for a job or a model, or long copy."""
     fps: float | None
     is_on_gpu: bool
     labels: dict[int, str]

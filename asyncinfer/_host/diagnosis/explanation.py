@@ -26,7 +26,8 @@ class Explanation:
 
 def explain(evidence: Evidence) -> Explanation:
     intervals_ms, samples = evidence.frames.interval_ms, evidence.samples
-    findings, summary = list(slow_result_findings(evidence)), "There were no frames to judge"
+    slow_results, summary = list(slow_result_findings(evidence)), "There were no frames to judge"
+    findings = slow_results.copy()
     if len(intervals_ms) and (beat := Beat.of(intervals_ms, evidence.fps)):
         findings += late_frame_findings(evidence, beat)
         late = np.count_nonzero(intervals_ms > beat.late_ms)
@@ -40,7 +41,8 @@ def explain(evidence: Evidence) -> Explanation:
     details = [f"{finding.evidence} {finding.remedy}" for finding in findings]
     if findings:
         cause = findings[0].cause
-        summary += f"; the main trouble is {_WORDS[cause]}." if cause else ", for no clear reason."
+        why = f"mainly because of {_WORDS[cause]}" if cause else "for no clear reason"
+        summary += f", and results are slow {why}." if findings[0] in slow_results else f", {why}."
     else:
         summary += ", and nothing held inference up."
         if (busy := samples.busy_share) > 0.5:

@@ -83,7 +83,7 @@ class _Delays:
 
         # Time between the marks counts as the frame's own work, even if the thread was blocked. But
         # if it may have been waiting for the swap or a busy GPU, only its processor time counts.
-        encloses_swap = typical(frames.span_ms) > 0.9 * period_ms > typical(frames.thread_ms)
+        encloses_swap = typical(frames.span_ms) > 0.9 * typical(frames.interval_ms)
         own_ms = np.where(self.may_await_gpu | encloses_swap, 0, frames.span_ms - self.core_wait_ms)
         self.work_ms = np.maximum(frames.thread_ms, own_ms)
         self.slowdown = _slowdown(frames.thread_ms, self.shares_cpu)
@@ -102,12 +102,12 @@ def _suspects(evidence: Evidence, beat: Beat, unexplained: Mask) -> Iterator[_Su
     yield _Suspect(
         "inference",
         was_decisive | (delays.in_calls_ms > lost_ms / 2),
-        "the render thread was waiting for a job or copying an input",
+        "the render thread was waiting for a job or a model, or copying an input",
         "Check done() or poll() in place of waiting, and push large inputs from another thread.",
     )
 
     # A loop that spins until its next frame is due uses all of its period even when it is on time.
-    spins = typical(frames.thread_ms) > 0.9 * period_ms
+    spins = typical(frames.thread_ms) > 0.9 * typical(frames.interval_ms)
     is_overlong = delays.work_ms > (beat.late_ms if spins else period_ms)
     is_own = is_overlong & (delays.work_ms - delays.slowed_ms > period_ms) & unexplained
     remedy = "Profile those frames."

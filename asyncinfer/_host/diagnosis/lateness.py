@@ -21,6 +21,7 @@ _NEVER_FELT_MS = 12.0
 """A loop with no frame cap has no period to miss, so its frames are late only beyond this."""
 _LEAST_FRAMES, _CONTEXT_FRAMES = 8, 600
 """The fewest and the most frames from which a period is learnt."""
+_LONGEST_BLOCK = 128
 
 
 class Beat(NamedTuple):
@@ -65,13 +66,20 @@ class Lateness:
             newest = (self._counters.written - 1) // 2  # Its interval is not over yet.
             judged = max(judged, newest - READABLE_FRAMES + _CONTEXT_FRAMES)
             while judged < newest:
-                stop = min(newest, judged + _CONTEXT_FRAMES // 2)
-                began_ms = self._counters.frames(max(0, stop - _CONTEXT_FRAMES), stop + 1)[:, 0]
-                intervals_ms = np.diff(began_ms)
+                # Frames are judged in blocks, by the period of the frames before the block, so the
+                # count is the same whenever it is asked for. The first blocks are short.
+                length = min(_LONGEST_BLOCK, max(_LEAST_FRAMES, 1 << judged.bit_length() >> 1))
+                start = judged - judged % length
+                stop, known = min(newest, start + length), max(start, _LEAST_FRAMES)
+                intervals_ms = self._intervals(judged, stop)
                 worst_ms = max(worst_ms, float(intervals_ms.max()))
-                if (beat := Beat.of(intervals_ms, self._fps)) is None:
+                before_ms = self._intervals(max(0, known - _CONTEXT_FRAMES), min(known, newest))
+                if (beat := Beat.of(before_ms, self._fps)) is None:
                     break
-                late += int(np.count_nonzero(intervals_ms[judged - stop :] > beat.late_ms))
+                late += int(np.count_nonzero(intervals_ms > beat.late_ms))
                 judged = stop
             self._totals = judged, late, worst_ms
             return late, worst_ms
+
+    def _intervals(self, first: int, stop: int) -> NDArray[np.float64]:
+        return np.diff(self._counters.frames(first, stop + 1)[:, 0])

@@ -20,6 +20,8 @@ _NO_REST_SHARE = 0.85
 """A thread that computes for this share of a frame does not rest in it."""
 _SLOWEST_UNCAPPED_MS = 20.0
 """A loop that never rests and is slower than this would gain nothing from a frame cap."""
+_LOADING_WEIGHT = 0.6
+"""Nobody may be waiting for that model yet, so serious trouble with frames comes first."""
 
 _LOAD_EARLY = "Wait for ready() on a loading screen, or run `asyncinfer plan` when you install."
 
@@ -27,7 +29,7 @@ _LOAD_EARLY = "Wait for ready() on a loading screen, or run `asyncinfer plan` wh
 def slow_result_findings(evidence: Evidence) -> Iterator[Finding]:
     for label in evidence.loading:
         what = f"Jobs cannot run yet, because {label} is still loading."
-        yield Finding("loading", 1, what, _LOAD_EARLY)
+        yield Finding("loading", _LOADING_WEIGHT, what, _LOAD_EARLY)
     samples = evidence.samples
     has_work = samples.is_computing | (samples.running_jobs + samples.waiting_jobs > 0)
     has_work |= samples.gap_wait_ms + samples.budget_wait_ms > 0
@@ -95,7 +97,11 @@ def _hosts_share(evidence: Evidence, has_work: Mask) -> Finding:
     interval_ms = typical(frames.interval_ms) or 1.0
     # Where the system does not count processor time, the marks are all there is to go by.
     busy_ms = frames.thread_ms if frames.thread_ms.any() else frames.span_ms
-    never_rests = len(busy_ms) > 0 and np.mean(busy_ms > _NO_REST_SHARE * frames.interval_ms) > 0.75
+    # Without processor time, a wait for vsync between the marks would pass for work.
+    never_rests = (
+        typical(frames.thread_ms) > 0
+        and np.mean(busy_ms > _NO_REST_SHARE * frames.interval_ms) > 0.75
+    )
 
     held = float(samples.gap_wait_ms.sum() / samples.length_ms[has_work].sum())
     held_back = f"Jobs were held back for {held:.0%} of the time"
@@ -106,9 +112,8 @@ def _hosts_share(evidence: Evidence, has_work: Mask) -> Finding:
     if is_short_of_cores and hosts > held * (hosts + ours + others):
         share, what = hosts / (hosts + ours + others), f"Inference got only {ours:.1f} cores"
 
-    if never_rests and interval_ms < (
-        1050 / evidence.fps if evidence.fps else _SLOWEST_UNCAPPED_MS
-    ):
+    slowest_ms = 1.05 * 1000 / evidence.fps if evidence.fps else _SLOWEST_UNCAPPED_MS
+    if never_rests and interval_ms < slowest_ms:
         why = f"your loop never rests: it draws {1000 / interval_ms:.0f} frames a second"
         remedy = "Turn on vsync, or sleep until the next frame is due. Do not wait by spinning."
         return Finding("no frame cap", share, f"{what}, because {why}.", remedy)
@@ -120,6 +125,6 @@ def _hosts_share(evidence: Evidence, has_work: Mask) -> Finding:
     if typical(busy_ms) > interval_ms * held / 2:
         why = f"a frame's own work takes {typical(busy_ms):.1f} of its {interval_ms:.1f} ms"
         return Finding("own frames", held, f"{held_back}, because {why}.", lighten)
-    why = "frames were late when inference was given more"
+    why = "they would otherwise make frames late"
     remedy = "Use a smaller or a quantised model, or a shorter slice_ms=."
     return Finding("inference", held, f"{held_back}, because {why}.", remedy)

@@ -237,7 +237,10 @@ class Guest:
     def _start(self, *, wait: bool) -> None:
         """Hand the new coroutines to trio, if it has been imported."""
         if not self._trio:
-            if not (trio := trio_if_imported(wait=wait)):
+            unstarted, self._unstarted = self._unstarted, deque()  # A failure is raised only once.
+            trio = trio_if_imported(wait=wait)
+            self._unstarted = unstarted
+            if not trio:
                 return
             self._run = getattr(_threads, "run", None)
             if self._run is None and not trio.lowlevel.in_trio_run():

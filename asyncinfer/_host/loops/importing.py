@@ -6,9 +6,11 @@ for the GIL back, it would wait up to 5 ms for it. So this thread lets go of the
 
 import functools
 import importlib
+import os
 import sys
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 _TURN_S, _REST_S = 0.0003, 0.0003
@@ -18,7 +20,7 @@ def trio_if_imported(*, wait: bool) -> Any:
     """Gives trio, or None while it is being imported. The first call starts the import."""
     if (importer := _importer()) and not wait and importer.is_alive():
         return None
-    return importlib.import_module("trio")  # If the thread has failed, this raises the cause.
+    return importlib.import_module("trio")
 
 
 @functools.cache
@@ -27,6 +29,8 @@ def _importer() -> threading.Thread | None:
         return None
     thread = threading.Thread(target=_import_politely, name="asyncinfer import")
     thread.start()
+    if sys.platform != "win32":  # A child would inherit trio's import lock, held for ever.
+        os.register_at_fork(before=thread.join)
     return thread
 
 
@@ -40,7 +44,6 @@ def _import_politely() -> None:
             due_s = time.perf_counter() + _TURN_S
 
     sys.setprofile(rest_if_due)  # Python calls it at each function call, on this thread alone.
-    try:
+    with suppress(Exception):  # The caller imports it again, and gets any error that is real.
         importlib.import_module("trio")
-    finally:
-        sys.setprofile(None)
+    sys.setprofile(None)

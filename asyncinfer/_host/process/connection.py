@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 _LEASE_MS = 100.0
 """How long after a watched job is submitted the supervisor may leave the reading to its loop."""
 # Read only this many messages at a time, so that a burst holds up neither a loop nor the lock.
+_LONG_CALL_MS = 1.0
 _ANSWERS_PER_TURN = 24
 
 
@@ -78,9 +79,11 @@ class Connection:
     def period_ms(self) -> float:
         return self.counters.cells[counters.PERIOD_MS] if self.frame is not None else 0.0
 
-    @property
-    def is_on_render_thread(self) -> bool:
-        return self.drawer is not None and self.drawer[0] == threading.get_ident()
+    def note_call(self, began_ms: float, ended_ms: float) -> None:
+        """Remember a call that held up the render thread, so that `explain` can blame it."""
+        is_drawing = self.drawer and self.drawer[0] == threading.get_ident()
+        if is_drawing and ended_ms > began_ms + _LONG_CALL_MS:
+            self.long_calls.append((began_ms, ended_ms))
 
     def apply[T](self, event: Callable[..., T], *arguments: Any) -> T:
         """Call one of the ledger's methods under the lock, then send messages and wake waiters.
@@ -223,6 +226,7 @@ class Connection:
     def disown(self) -> None:
         """Make this connection refuse all work. A forked child calls this on its inherited copy."""
         self.lock = RealLock()  # The thread that held the old lock may not exist in the child.
+        self.lateness = Lateness(self.counters, self.config.fps)  # It has a lock too.
         self._is_applying = self._needs_repair = False
         self.is_forked, self._questions = True, None
         self.ledger.error = UsageError(
