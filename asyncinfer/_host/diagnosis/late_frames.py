@@ -54,8 +54,8 @@ def late_frame_findings(evidence: Evidence, beat: Beat) -> Iterator[Finding]:
 class _Delays:
     """Where each frame's time went, as arrays with an item for each frame."""
 
-    def __init__(self, evidence: Evidence, beat: Beat) -> None:
-        frames, samples, period_ms = evidence.frames, evidence.samples, beat.period_ms
+    def __init__(self, evidence: Evidence) -> None:
+        frames, samples = evidence.frames, evidence.samples
         ended_ms = frames.began_ms + frames.interval_ms
         first = np.searchsorted(samples.ended_ms, frames.began_ms)
         stop = np.minimum(np.searchsorted(samples.ended_ms, ended_ms) + 1, len(samples.ended_ms))
@@ -95,7 +95,7 @@ def _suspects(evidence: Evidence, beat: Beat, unexplained: Mask) -> Iterator[_Su
 
     Between yields, the caller clears the frames just explained from `unexplained`.
     """
-    frames, delays, period_ms = evidence.frames, _Delays(evidence, beat), beat.period_ms
+    frames, delays, period_ms = evidence.frames, _Delays(evidence), beat.period_ms
     lost_ms = frames.interval_ms - period_ms
 
     was_decisive = (frames.span_ms > period_ms) & (frames.span_ms - delays.in_calls_ms <= period_ms)
