@@ -20,7 +20,7 @@ IS_UNDER_WINE = "ASYNCINFER_UNDER_WINE" in os.environ
 SLOW_FILES = {
     "backend_cases", "cache", "capture", "cli", "conversations", "corruption", "devices", "examples", "formats",
     "generators", "groups", "held", "interrupts", "lifecycle", "loading", "memory", "models", "quantize",
-    "real_models", "replanning", "servers", "splitting", "state_machine", "worker",
+    "real_models", "replanning", "scheduler", "servers", "splitting", "state_machine", "worker",
 }  # fmt: skip
 BASIC_NEEDS = {"gl", "linux", "posix", "trio"}
 

@@ -71,7 +71,9 @@ def story(late={}, usual={}, activity={}, while_late={}, pauses=False, calls=Fal
         sample |= {} if is_paused else {"runs": 1, "running_jobs": 1, "our_cores": 1} | activity
         sample |= {"began_ms": at_ms, "ended_ms": at_ms + frame["interval"] + 1e-6}
         samples.append(counters.Sample(**sample | (while_late if is_late else {})))
-        waits += [(at_ms + 6, at_ms + frame["interval"])] * (is_late and calls)
+        waits += [(at_ms + 6, at_ms + frame["interval"])] * (
+            calls == "always" or (is_late and calls)
+        )
         at_ms += frame["interval"]
     usual_facts = {"fps": None, "is_on_gpu": False, "labels": {1: "'a.onnx'"}, "loading": [], "unused_gpu": None}  # fmt: skip
     columns = FrameTimes(*np.array(frames, float).T), Samples(*np.array(samples, float).T)
@@ -83,12 +85,12 @@ WAITED = {"core_wait_ms": 12}
 HELD = {"runs": 0, "waiting_jobs": 1, "running_jobs": 0, "overlaps": 0}
 STORIES = {
     "all is well": ({}, None, "0 of 600 frames were late, and nothing held"),
-    "heavy frames": ({"late": MISSED | {"thread": 30}}, "own frames", "In 60 .* own code took over 16.7 ms. Profile those frames.$"),
+    "heavy frames": ({"late": MISSED | {"thread": 30}}, "own frames", "In 60 late frames of up to 33 ms, your own code took over 16.7 ms. .* disk.$"),
     "heavy frames that also waited": ({"late": MISSED | {"thread": 30}, "while_late": {"core_wait_ms": 3}}, "own frames", "own code"),
     "narrowly heavy frames": ({"late": MISSED | {"thread": 18}}, "own frames", "no telling"),
     "a sleep in the frame": ({"late": {"interval": 400, "span": 399}}, "own frames", "own code"),
     "a sleep outside it": ({"late": {"interval": 400}}, "own frames", "stood still"),
-    "the host's threads": ({"late": MISSED | {"siblings": 60}, "while_late": WAITED}, "own frames", "threads of your own"),
+    "the host's threads": ({"late": MISSED | {"siblings": 60}, "while_late": WAITED}, "own frames", "behind other threads of your own"),
     "wait()": ({"late": {"interval": 90, "span": 89}, "calls": True}, "inference", "waiting for a job"),
     "a core taken": ({"late": MISSED | {"span": 18}, "while_late": WAITED}, "inference", "core beside inference"),
     "shared caches": ({"usual": {"thread": 14}, "late": MISSED | {"thread": 18}, "pauses": 1.4}, "inference", "40% more slowly"),
@@ -106,7 +108,12 @@ STORIES = {
     "always too heavy for vsync": ({"usual": MISSED | {"thread": 19}, "fps": 60}, "own frames", "600 of 600 frames were late, mainly because of your own code"),
     "the same with no processor clock": ({"usual": MISSED | {"thread": 0, "span": 19}, "fps": 60}, "own frames", "own code took"),
     "vsync with no processor clock": ({"usual": {"thread": 0, "span": 16.6}, "activity": HELD | {"gap_wait_ms": 15}}, "own frames", "results are slow"),
-    "a budget": ({"activity": HELD | {"budget_wait_ms": 15}}, "budget", "90% of the time"),
+    "the GIL": ({"late": MISSED | {"span": 30, "siblings": 25}}, "own frames", "GIL"),
+    "a cap below fps": ({"usual": MISSED, "fps": 60}, "own frames", "steady 30 frames a second, and not 60"),
+    "a capped loop that is nearly full": ({"usual": {"thread": 15}, "activity": {"is_full": 1}}, None, "nothing held"),
+    "wait() in every frame": ({"usual": {"interval": 100, "span": 99}, "calls": "always"}, "inference", "loop to 10 frames a second"),
+    "one slow start": ({"activity": HELD | {"waiting_jobs": 0}, "late": {"interval": 4, "thread": 1}, "while_late": {"gap_wait_ms": 4}}, None, "nothing held"),
+    "a budget": ({"activity": HELD | {"budget_wait_ms": 15}}, "budget", "90% of their time"),
     "a higher priority": ({"activity": {"outranked_model": 1}}, "other jobs", "'a.onnx' waited"),
     "a queue": ({"activity": {"waiting_jobs": 50}}, "other jobs", "about 50"),
     "too many models": ({"activity": {"runs": 4, "running_jobs": 4, "is_full": 1}}, "other jobs", "4 jobs at a time shared 1.0"),
@@ -159,6 +166,14 @@ def test_a_higher_priority_and_an_unused_gpu_are_named(patch_children):
         runtime.submit(count(FOREVER), priority=1), other.submit(count(FOREVER))
         until(lambda: {"other jobs", "unused GPU"} <= set(runtime.explain().causes))
         assert "the AMD GPU goes unused" in str(runtime.explain())
+
+
+def test_missed_deadlines_are_named():
+    with asyncinfer.Runtime(counter(), example=count(1)) as runtime:
+        runtime.wait_ready()
+        for job in [runtime.submit(count(FOREVER), deadline_ms=50) for _ in range(30)]:
+            until(job.done)
+        until(lambda: "could not meet their deadline_ms" in str(runtime.explain()))
 
 
 def test_a_wait_on_the_render_thread_is_blamed_on_inference():

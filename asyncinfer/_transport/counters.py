@@ -43,6 +43,9 @@ class Sample[T](NamedTuple):
     """The computing time of the runs that ended during this sample."""
     runs: T
     """How many runs are under way, not counting very short ones."""
+    ended_runs: T
+    missed_deadlines: T
+    """How many of the runs that ended were dropped because of their deadline."""
     running_jobs: T
     waiting_jobs: T
     overlaps: T

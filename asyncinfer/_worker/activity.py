@@ -6,7 +6,7 @@ The host reads the samples to explain to the user why a program is slow.
 from .._scheduling import Crowding, Policy, TaskPhase
 from .._transport import counters, threads
 from .answers import Answers
-from .runs import Run
+from .runs import Run, Runs
 
 _SAMPLE_MS = 45.0
 _SPARE_CORES = 0.5
@@ -23,6 +23,7 @@ class Activity:
             shared,
             host_pid,
         )
+        self._ended_runs = self._missed_deadlines = 0
         self._began_ms = self._gap_wait_ms = self._budget_wait_ms = 0.0
         self._computed_ms = shared.cells[counters.COMPUTE_MS]
         self._waited: tuple[int, float | None] = 0, None
@@ -35,7 +36,7 @@ class Activity:
         else:
             self._gap_wait_ms += length_ms
 
-    def sample(self, now: float, crowding: Crowding) -> None:
+    def sample(self, now: float, crowding: Crowding, runs: Runs) -> None:
         if now < self._began_ms + _SAMPLE_MS:
             return
         policy, computed_ms = self._policy, self._shared.cells[counters.COMPUTE_MS]
@@ -56,6 +57,8 @@ class Activity:
             budget_wait_ms=self._budget_wait_ms,
             compute_ms=computed_ms - self._computed_ms,
             runs=len(policy.long_priorities),
+            ended_runs=runs.ended - self._ended_runs,
+            missed_deadlines=runs.missed_deadlines - self._missed_deadlines,
             running_jobs=running_jobs,
             waiting_jobs=max(0, len(self._answers.owed) - running_jobs),
             overlaps=policy.mode(now) != "gaps only",
@@ -66,6 +69,7 @@ class Activity:
             is_full=crowding.starves_idle_work or usage.idle < _SPARE_CORES,
         )
         self._shared.add_sample(sample)
+        self._ended_runs, self._missed_deadlines = runs.ended, runs.missed_deadlines
         self._began_ms, self._computed_ms = now, computed_ms
         self._gap_wait_ms = self._budget_wait_ms = 0.0
 

@@ -317,7 +317,7 @@ class Controller:
                 self._crowding.observe(usage)
             if self._cores:
                 self._cores.note_planners(planners)
-        self._activity.sample(now, self._crowding)
+        self._activity.sample(now, self._crowding, self._runs)
 
     def _trim(self) -> None:
         self.files.launch(self.device.trim)

@@ -87,11 +87,15 @@ class Execution:
 
         `resizes` says that the inputs include pictures, which must be resized first.
         """
-        self.began_ms, ran_ms = now_ms(), system.running_ms()
+        self.began_ms, self._ran_ms = now_ms(), system.running_ms()
         try:
             return self._compute(resizes)
-        finally:
-            self.core_wait_ms = max(0.0, ran_ms - system.running_ms() + now_ms() - self.began_ms)
+        except Exception:
+            self._note_core_wait(now_ms())
+            raise
+
+    def _note_core_wait(self, at_ms: float) -> None:
+        self.core_wait_ms = max(0.0, at_ms - self.began_ms - (system.running_ms() - self._ran_ms))
 
     def _compute(self, resizes: bool) -> Product | None:
         step, values = self.step, self.tensors.values
@@ -99,6 +103,7 @@ class Execution:
             values |= step.work.feeds(self._memory, step.device)
             self.prepared_ms = now_ms()
             if resizes and step.plan:
+                self._note_core_wait(self.prepared_ms)
                 # Resizing the pictures has used up the time that was granted.
                 return None
         for usual_ms in step.usual_ms:
@@ -162,6 +167,8 @@ class Execution:
         """
         cost_ms = self.step.device.finish(began)
         self.next, self.computed_ms = first + count, now_ms()
+        if not self.step.device.is_gpu:
+            self._note_core_wait(self.computed_ms)
         self.stretches.append(Stretch(first, count, began_ms, self.computed_ms, cost_ms))
         return cost_ms
 

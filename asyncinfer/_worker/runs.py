@@ -122,7 +122,7 @@ class Runs:
     """Every run that has not ended."""
 
     def __init__(self, policy: Policy, arena: Arena) -> None:
-        self.ended = 0
+        self.ended = self.missed_deadlines = 0
         self._policy, self._arena, self._all = policy, arena, dict[Run, None]()
         self._holding: dict[int, Run] = {}
         """The runs whose outputs will stay in the worker as held tensors, by job number."""
@@ -168,6 +168,7 @@ class Runs:
         del self._all[run]
         self._holding.pop(run.work.jobs[0].job, None)
         run.phase, self.ended = TaskPhase.ENDED, self.ended + 1
+        self.missed_deadlines += outcome is TOO_LATE
         run.rewind(self._arena)
         run.on_end(run, outcome)
         # Leave the queue only after `on_end` has added any next run. The flow is then never empty,

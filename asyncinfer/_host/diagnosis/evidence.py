@@ -34,6 +34,8 @@ class Finding(NamedTuple):
     """How much harm the cause did, for ranking. 1 is as bad as getting no results at all."""
     evidence: str
     remedy: str
+    summary: str = ""
+    """Words for the first sentence, where the usual ones would be wrong."""
 
 
 class FrameTimes(NamedTuple):

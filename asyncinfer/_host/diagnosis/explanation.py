@@ -42,7 +42,8 @@ def explain(evidence: Evidence) -> Explanation:
     if findings:
         cause = findings[0].cause
         why = f"mainly because of {_WORDS[cause]}" if cause else "for no clear reason"
-        summary += f", and results are slow {why}." if findings[0] in slow_results else f", {why}."
+        usual = f"and results are slow {why}" if findings[0] in slow_results else why
+        summary += f", {findings[0].summary or usual}."
     else:
         summary += ", and nothing held inference up."
         if (busy := samples.busy_share) > 0.5:
@@ -59,7 +60,7 @@ _WORDS: dict[Cause, str] = {
     "other programs": "other programs",
     "no frame cap": "a loop with no frame cap",
     "budget": "budget_ms",
-    "other jobs": "jobs that wait for other jobs",
+    "other jobs": "competing jobs",
     "loading": "a model that is loading",
     "unused GPU": "a GPU that goes unused",
 }

@@ -26,7 +26,13 @@ _FROZEN_PERIODS = 4
 """A stall of this many periods is a freeze. A swap that misses a refresh or two waits less."""
 _LEAST_CORES = 0.25
 """A program or group of threads that uses fewer cores than this is not blamed for a wait."""
+_MOST_IN_CALLS = 0.5
+"""A loop that spends more of its time in calls of ours is held up by them."""
 
+_IN_CALLS = "waiting for a job or a model, or copying a large input"
+_DO_NOT_WAIT = (
+    "In place of waiting, check poll() once a frame. Push large inputs from another thread."
+)
 _LESS_INFERENCE = "Give inference less with budget_ms= or threads=, or use a smaller model."
 
 
@@ -39,15 +45,24 @@ class _Suspect(NamedTuple):
 
 def late_frame_findings(evidence: Evidence, beat: Beat) -> Iterator[Finding]:
     intervals_ms = evidence.frames.interval_ms
-    if not (unexplained := intervals_ms > beat.late_ms).any():
+    unexplained, total_ms = intervals_ms > beat.late_ms, intervals_ms.sum()
+    # A loop that waits in every frame is slow, but its learnt period makes no frame late.
+    in_calls_ms = _time_in(evidence.calls, evidence.frames.began_ms, intervals_ms)
+    if (share := float(in_calls_ms[~unexplained].sum() / total_ms)) > _MOST_IN_CALLS:
+        what = f"The render thread spent {share:.0%} of its time {_IN_CALLS}."
+        rate = 1000 * len(intervals_ms) / total_ms
+        summary = f"but waiting for inference keeps the loop to {rate:.0f} frames a second"
+        yield Finding("inference", _WEIGHT * share, what, _DO_NOT_WAIT, summary)
+    if not unexplained.any():
         return
-    total_ms = intervals_ms.sum()
     for cause, fits, what, remedy in _suspects(evidence, beat, unexplained):
         chosen = unexplained & fits
         unexplained &= ~fits
         lost_ms = (intervals_ms[chosen] - beat.period_ms).sum()
         if lost_ms >= max(_LEAST_LOST_MS, _LEAST_LOST_SHARE * total_ms):
-            sentence = f"In {np.count_nonzero(chosen)} of the late frames, {what}."
+            count, worst_ms = np.count_nonzero(chosen), intervals_ms[chosen].max()
+            which = f"{count} late frames of up to" if count > 1 else "one frame of"
+            sentence = f"In {which} {worst_ms:.0f} ms, {what}."
             yield Finding(cause, float(_WEIGHT * lost_ms / total_ms), sentence, remedy)
 
 
@@ -69,7 +84,7 @@ class _Delays:
         self.may_await_gpu = self.has_inference & evidence.is_on_gpu
         self.shares_cpu = during(samples.is_computing & (samples.overlaps > 0)) > 0
         self.shares_cpu &= not evidence.is_on_gpu
-        self.in_calls_ms = _time_in(evidence.calls, frames.began_ms, ended_ms)
+        self.in_calls_ms = _time_in(evidence.calls, frames.began_ms, frames.interval_ms)
 
         # A sample spans several frames, and the render thread may wait a little for a core in each.
         # Take off part of the usual wait, so that it is not all charged to one frame.
@@ -102,23 +117,31 @@ def _suspects(evidence: Evidence, beat: Beat, unexplained: Mask) -> Iterator[_Su
     yield _Suspect(
         "inference",
         was_decisive | (delays.in_calls_ms > lost_ms / 2),
-        "the render thread was waiting for a job or a model, or copying an input",
-        "Check done() or poll() in place of waiting, and push large inputs from another thread.",
+        f"the render thread was {_IN_CALLS}",
+        _DO_NOT_WAIT,
+    )
+
+    # A wait explains a frame if it took up half of the frame's slack, or of the time that was lost.
+    least_ms = np.maximum(period_ms - frames.thread_ms, lost_ms - period_ms).clip(2) / 2
+    has_waited, waited = delays.core_wait_ms >= least_ms, "the render thread waited for a core"
+    is_blocked = (frames.thread_ms < period_ms) & ~has_waited & ~delays.may_await_gpu
+    yield _Suspect(
+        "own frames",
+        is_blocked & (delays.hosts_cores > 2 * _LEAST_CORES),
+        "the render thread was blocked while other threads of your process were computing",
+        "Move Python work that holds the GIL to a process. A software renderer looks the same.",
     )
 
     # A loop that spins until its next frame is due uses all of its period even when it is on time.
     spins = typical(frames.thread_ms) > 0.9 * typical(frames.interval_ms)
     is_overlong = delays.work_ms > (beat.late_ms if spins else period_ms)
     is_own = is_overlong & (delays.work_ms - delays.slowed_ms > period_ms) & unexplained
-    remedy = "Profile those frames."
+    remedy = "Profile it, and look for garbage collection, sleeps and reads from the disk."
     is_narrow = typical(delays.work_ms[is_own]) < 1.5 * period_ms
     if is_narrow and delays.slowdown is None and delays.shares_cpu[is_own].any():
         remedy += " Inference never paused, so there is no telling whether it slowed them."
     yield _Suspect("own frames", is_own, f"your own code took over {period_ms:.1f} ms", remedy)
 
-    # A wait explains a frame if it took up half of the frame's slack, or of the time that was lost.
-    least_ms = np.maximum(period_ms - frames.thread_ms, lost_ms - period_ms).clip(2) / 2
-    has_waited, waited = delays.core_wait_ms >= least_ms, "the render thread waited for a core"
     others, ours, hosts = delays.others_cores, delays.our_cores, delays.hosts_cores
     yield _Suspect(
         "other programs",
@@ -158,6 +181,17 @@ def _suspects(evidence: Evidence, beat: Beat, unexplained: Mask) -> Iterator[_Su
         "inference was running, and such frames were much rarer without it",
         on_gpu + _LESS_INFERENCE,
     )
+    usual_ms = typical(frames.interval_ms)
+    yield _Suspect(
+        "own frames",
+        (abs(frames.interval_ms / usual_ms - 1) < 0.2)
+        & ~delays.may_await_gpu
+        & (usual_ms > beat.late_ms),
+        f"your loop kept a steady {1000 / usual_ms:.0f} frames a second, "
+        f"and not {1000 / period_ms:.0f}",
+        "Check fps= against your frame cap, and sleep only for what is left of a period. "
+        "Under vsync, drawing may be too slow.",
+    )
     yield _Suspect(
         None,
         unexplained.copy(),
@@ -166,13 +200,14 @@ def _suspects(evidence: Evidence, beat: Beat, unexplained: Mask) -> Iterator[_Su
     )
 
 
-def _time_in(calls: list[tuple[float, float]], began_ms: Column, ended_ms: Column) -> Column:
+def _time_in(calls: list[tuple[float, float]], began_ms: Column, length_ms: Column) -> Column:
     """How much of each frame the render thread spent in these calls, which are in order."""
     if not calls:
         return np.zeros_like(began_ms)
     # The time spent so far grows during each call, and stays level until the next.
     times_ms = np.ravel(calls)
     steps_ms = np.diff(times_ms, prepend=times_ms[0]) * (np.arange(len(times_ms)) % 2)
+    ended_ms = began_ms + length_ms
     before, after = (np.interp(at, times_ms, steps_ms.cumsum()) for at in (began_ms, ended_ms))
     return np.asarray(after - before)
 

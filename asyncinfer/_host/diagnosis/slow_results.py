@@ -8,7 +8,8 @@ from .evidence import Column, Evidence, Finding, Mask, typical
 
 _LEAST_SHARE = 1 / 3
 """A cause is worth reporting if it took this share of the time."""
-_LEAST_WORK_MS = 200.0
+_LEAST_DELAY_MS = 300.0
+"""It must also have taken this long, so that one slow start among quick jobs is not reported."""
 _BACKLOG = 4
 """This many waiting jobs for each running one count as a queue, and not just the next input."""
 _BACKLOG_WEIGHT, _UNUSED_GPU_WEIGHT = 0.4, 0.5
@@ -17,7 +18,7 @@ _BACKLOG_WEIGHT, _UNUSED_GPU_WEIGHT = 0.4, 0.5
 A queue is often only a symptom, since whatever slows jobs also makes them queue.
 """
 _NO_REST_SHARE = 0.85
-"""A thread that computes for this share of a frame does not rest in it."""
+"""A thread must compute for this share of a frame to count as not resting in it."""
 _SLOWEST_UNCAPPED_MS = 20.0
 """A loop that never rests and is slower than this would gain nothing from a frame cap."""
 _LOADING_WEIGHT = 0.6
@@ -33,10 +34,15 @@ def slow_result_findings(evidence: Evidence) -> Iterator[Finding]:
     samples = evidence.samples
     has_work = samples.is_computing | (samples.running_jobs + samples.waiting_jobs > 0)
     has_work |= samples.gap_wait_ms + samples.budget_wait_ms > 0
-    if samples.length_ms[has_work].sum() >= _LEAST_WORK_MS:
+    if (missed := samples.missed_deadlines.sum()) > max(2, samples.ended_runs.sum() / 2):
+        what = f"{missed:.0f} jobs were dropped, because they could not meet their deadline_ms."
+        remedy = "Lengthen the deadline, or use a smaller model."
+        yield Finding(None, _LEAST_SHARE, what, remedy, "but most jobs miss their deadline")
+    if work_ms := samples.length_ms[has_work].sum():
         findings = [*_waits(evidence, has_work), _hosts_share(evidence, has_work)]
         findings += () if evidence.is_on_gpu else _lack_of_cores(evidence, has_work)
-        yield from (finding for finding in findings if finding.weight >= _LEAST_SHARE)
+        least = max(_LEAST_SHARE, _LEAST_DELAY_MS / work_ms)
+        yield from (finding for finding in findings if finding.weight >= least)
 
 
 def _waits(evidence: Evidence, has_work: Mask) -> Iterator[Finding]:
@@ -47,11 +53,12 @@ def _waits(evidence: Evidence, has_work: Mask) -> Iterator[Finding]:
         return evidence.labels.get(number, "a model that has since been unloaded")
 
     share = samples.mean(samples.unloaded_model > 0, has_work)
+    remedy = "Wait for ready(). New input shapes are planned once, when a job first has them."
     what = f"Jobs waited for {label(samples.unloaded_model)} to be loaded or planned"
-    yield Finding("loading", share, f"{what} for {share:.0%} of the time.", _LOAD_EARLY)
+    yield Finding("loading", share, f"{what} for {share:.0%} of their time.", remedy)
 
     share = float(samples.budget_wait_ms.sum() / samples.length_ms[has_work].sum())
-    what = f"Jobs waited for {share:.0%} of the time because budget_ms was spent."
+    what = f"Jobs waited for {share:.0%} of their time because budget_ms was spent."
     yield Finding("budget", share, what, "Raise budget_ms, or leave it out.")
 
     share = samples.mean(samples.outranked_model > 0, has_work)
@@ -97,14 +104,13 @@ def _hosts_share(evidence: Evidence, has_work: Mask) -> Finding:
     interval_ms = typical(frames.interval_ms) or 1.0
     # Where the system does not count processor time, the marks are all there is to go by.
     busy_ms = frames.thread_ms if frames.thread_ms.any() else frames.span_ms
-    # Without processor time, a wait for vsync between the marks would pass for work.
-    never_rests = (
-        typical(frames.thread_ms) > 0
-        and np.mean(busy_ms > _NO_REST_SHARE * frames.interval_ms) > 0.75
-    )
+    # Time between the marks proves nothing by itself, since it may hold a wait for vsync.
+    is_restless = np.maximum(frames.thread_ms, frames.span_ms) > 0.97 * frames.interval_ms
+    is_restless &= frames.thread_ms > _NO_REST_SHARE * frames.interval_ms
+    never_rests = is_restless.sum() > 0.75 * len(is_restless)
 
     held = float(samples.gap_wait_ms.sum() / samples.length_ms[has_work].sum())
-    held_back = f"Jobs were held back for {held:.0%} of the time"
+    held_back = f"Jobs were held back for {held:.0%} of their time"
     hosts = typical(frames.process_ms) / interval_ms
     ours, others = (samples.mean(c, has_work) for c in (samples.our_cores, samples.others_cores))
     share, what = held, held_back
