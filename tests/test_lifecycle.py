@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -236,8 +237,15 @@ def test_a_host_that_ends_at_any_moment_leaves_nothing(tmp_path, ending):
         if ending.startswith("SIG"):
             time.sleep(delay_s)
             os.killpg(host.pid, getattr(signal, ending))
-        errors = host.communicate(timeout=60)[1]
-        assert errors.count("Traceback") == (ending == "SIGINT"), errors
+        tracebacks = int(ending == "SIGINT")
+        try:
+            errors = host.communicate(timeout=60)[1]
+        except subprocess.TimeoutExpired as stuck:
+            # Python prints and drops a Ctrl-C that lands in a finaliser. A user presses it again.
+            os.killpg(host.pid, signal.SIGINT)
+            assert re.search(rb"(?s)Exception ignored.*KeyboardInterrupt", stuck.stderr or b"")
+            errors, tracebacks = host.communicate(timeout=60)[1], 2
+        assert errors.count("Traceback") == tracebacks, errors
         until(
             lambda: (
                 not [

@@ -7,7 +7,18 @@ import trio
 
 import asyncinfer
 
-from .helpers import FOREVER, assert_identical, chain, count, counter, floats, plain, python, until
+from .helpers import (
+    FOREVER,
+    assert_identical,
+    chain,
+    count,
+    counter,
+    floats,
+    plain,
+    python,
+    stopped,
+    until,
+)
 
 
 def step_until(runtime, condition):
@@ -28,7 +39,8 @@ def test_a_two_stage_pipeline_moves_on_in_the_first_frame_after_each_result():
         runtime.wait_ready()
         task = runtime.spawn(pipeline, floats(1, 8))
         for submitted in (1, 2):
-            with runtime.frame():
+            # On a busy machine the job could otherwise end within the mark that submits it.
+            with stopped(runtime), runtime.frame():
                 assert runtime.statistics().submitted == submitted
             # The gap: the job ends, and trio's helper thread reports it.
             until(
