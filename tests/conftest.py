@@ -32,7 +32,9 @@ def needs_of(item):
 @pytest.hookimpl(tryfirst=True)  # The marks must be there before `-m` selects by them.
 def pytest_collection_modifyitems(items):
     def suits_wine(item):
-        return set(needs_of(item)) <= {"gl"} and not re.search(r"trio[]-]", item.name)
+        # Each model takes seconds to plan there, so captures take only the GPU's path.
+        is_left_out = re.search(r"(trio|software)[]-]", item.name)
+        return set(needs_of(item)) <= {"gl"} and not is_left_out
 
     for item in items:
         is_slow = item.path.stem.removeprefix("test_") in SLOW_FILES or item.get_closest_marker(
