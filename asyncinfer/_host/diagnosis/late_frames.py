@@ -55,7 +55,7 @@ def late_frame_findings(evidence: Evidence, beat: Beat) -> Iterator[Finding]:
         yield Finding("inference", _WEIGHT * share, what, _DO_NOT_WAIT, summary)
     if not unexplained.any():
         return
-    for cause, fits, what, remedy in _suspects(evidence, beat, unexplained):
+    for cause, fits, what, remedy in _suspects(evidence, beat, in_calls_ms, unexplained):
         chosen = unexplained & fits
         unexplained &= ~fits
         lost_ms = (intervals_ms[chosen] - beat.period_ms).sum()
@@ -84,7 +84,6 @@ class _Delays:
         self.may_await_gpu = self.has_inference & evidence.is_on_gpu
         self.shares_cpu = during(samples.is_computing & (samples.overlaps > 0)) > 0
         self.shares_cpu &= not evidence.is_on_gpu
-        self.in_calls_ms = _time_in(evidence.calls, frames.began_ms, frames.interval_ms)
 
         # A sample spans several frames, and the render thread may wait a little for a core in each.
         # Take off part of the usual wait, so that it is not all charged to one frame.
@@ -105,7 +104,9 @@ class _Delays:
         self.slowed_ms = frames.thread_ms * self.shares_cpu * (1 - 1 / (self.slowdown or 1))
 
 
-def _suspects(evidence: Evidence, beat: Beat, unexplained: Mask) -> Iterator[_Suspect]:
+def _suspects(
+    evidence: Evidence, beat: Beat, in_calls_ms: Column, unexplained: Mask
+) -> Iterator[_Suspect]:
     """Yield the possible causes, each with the frames that it fits, in the order of blame.
 
     Between yields, the caller clears the frames just explained from `unexplained`.
@@ -113,10 +114,10 @@ def _suspects(evidence: Evidence, beat: Beat, unexplained: Mask) -> Iterator[_Su
     frames, delays, period_ms = evidence.frames, _Delays(evidence), beat.period_ms
     lost_ms = frames.interval_ms - period_ms
 
-    was_decisive = (frames.span_ms > period_ms) & (frames.span_ms - delays.in_calls_ms <= period_ms)
+    was_decisive = (frames.span_ms > period_ms) & (frames.span_ms - in_calls_ms <= period_ms)
     yield _Suspect(
         "inference",
-        was_decisive | (delays.in_calls_ms > lost_ms / 2),
+        was_decisive | (in_calls_ms > lost_ms / 2),
         f"the render thread was {_IN_CALLS}",
         _DO_NOT_WAIT,
     )

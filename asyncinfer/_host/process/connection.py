@@ -40,8 +40,9 @@ if TYPE_CHECKING:
 _LEASE_MS = 100.0
 """How long after a watched job is submitted the supervisor may leave the reading to its loop."""
 # Read only this many messages at a time, so that a burst holds up neither a loop nor the lock.
-_LONG_CALL_MS = 1.0
 _ANSWERS_PER_TURN = 24
+_LONG_CALL_MS = 1.0
+"""A call that holds the render thread for longer than this is recorded for `explain`."""
 
 
 class Connection:
